@@ -1,0 +1,1 @@
+"""Graphs, tensors and work, in terms that no file format owns."""

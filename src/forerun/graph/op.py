@@ -1,0 +1,72 @@
+"""An op applied to tensors of certain shapes: all that its cost depends on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from forerun.graph.tensor import TensorSpec
+from forerun.graph.work import Free, Unknown, Work
+
+ONNX_DOMAIN = "ai.onnx"
+
+_NO_RULE = Unknown()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Op:
+    """Nodes that do the same thing share one `Op`, so that it is counted and priced once."""
+
+    type: str
+    inputs: tuple[TensorSpec | None, ...] = ()
+    """By position, with None for an optional input that was left out."""
+    outputs: tuple[TensorSpec, ...] = ()
+    work: Work = _NO_RULE
+    domain: str = ONNX_DOMAIN
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    """Plain values: numbers, strings and tuples of them."""
+    values: Mapping[int, Any] = field(default_factory=dict)
+    """The contents of small inputs known before the run, as numpy arrays, by position."""
+    constant_inputs: frozenset[int] = frozenset()
+    """The positions of inputs that are weights or follow from constants alone."""
+    stateful: bool = False
+    """Random, or with a side effect, or different on each trip of a loop: never folded or merged."""
+    implicit: bool = False
+    """Not an op in the file: it stands for a graph input or a stored tensor, or joins a body to its caller."""
+    persistent_bytes: int = 0
+    """Memory that each such node holds for the whole run, besides any weights it reads."""
+
+    def input(self, position: int) -> TensorSpec:
+        """An input that must be there."""
+        spec = self.optional_input(position)
+        if spec is None:
+            raise IndexError(f"input {position} is missing")
+        return spec
+
+    def optional_input(self, position: int) -> TensorSpec | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return self.attributes.get(name, default)
+
+    @property
+    def tensors(self) -> list[TensorSpec]:
+        return [spec for spec in (*self.inputs, *self.outputs) if spec is not None]
+
+    @property
+    def unknown_shapes(self) -> bool:
+        return not all(spec.known for spec in self.tensors)
+
+    @property
+    def bytes(self) -> int:
+        """Bytes read and written."""
+        if self.work.moved_bytes is not None:
+            return self.work.moved_bytes
+        return 0 if isinstance(self.work, Free) else sum(spec.bytes for spec in self.tensors)
+
+    @property
+    def qualified_type(self) -> str:
+        """The type, with its domain where that is not a format's own."""
+        return self.type if self.domain in _OWN_DOMAINS else f"{self.domain}.{self.type}"
+
+
+_OWN_DOMAINS = (ONNX_DOMAIN, "tensorflow", "forerun")

@@ -1,0 +1,67 @@
+"""Element types and tensor shapes."""
+
+from dataclasses import dataclass
+from math import prod
+
+from forerun.errors import InputError, suggest
+
+_TYPES_BY_BITS = {
+    # These have no fixed size, or stand for something other than an array of numbers.
+    0: "string resource variant unknown",
+    2: "int2 uint2",
+    4: "int4 uint4 float4e2m1",
+    6: "float6e2m3 float6e3m2",
+    8: "bool int8 uint8 float8e4m3fn float8e4m3fnuz float8e5m2 float8e5m2fnuz float8e8m0",
+    16: "int16 uint16 float16 bfloat16",
+    32: "int32 uint32 float32",
+    64: "int64 uint64 float64 complex64",
+    128: "complex128",
+}
+BITS = {dtype: bits for bits, dtypes in _TYPES_BY_BITS.items() for dtype in dtypes.split()}
+
+Shape = tuple[int | None, ...]
+
+
+def is_float(dtype: str) -> bool:
+    return dtype.startswith(("float", "bfloat", "complex"))
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSpec:
+    """A tensor without its data. An unknown dimension is None, and so is a shape of unknown rank."""
+
+    shape: Shape | None
+    dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        if self.dtype not in BITS:
+            raise InputError(f'unknown element type "{self.dtype}"{suggest(self.dtype, BITS)}')
+        if self.shape is not None:
+            # Python integers, since products of numpy's would wrap around.
+            shape = tuple(None if extent is None else int(extent) for extent in self.shape)
+            if any(extent is not None and extent < 0 for extent in shape):
+                raise InputError(f"shape {list(shape)} has a negative dimension")
+            object.__setattr__(self, "shape", shape)
+
+    @property
+    def known(self) -> bool:
+        return self.shape is not None and None not in self.shape
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        """The shape with unknown dimensions as 1. Whoever uses it on an unknown shape must say so."""
+        return tuple(1 if extent is None else extent for extent in self.shape or ())
+
+    @property
+    def size(self) -> int:
+        return prod(self.dims)
+
+    @property
+    def bytes(self) -> int:
+        """Types narrower than a byte are packed."""
+        return (self.size * BITS[self.dtype] + 7) // 8
+
+    def __str__(self) -> str:
+        if self.shape is None:
+            return f"{self.dtype}[...]"
+        return f"{self.dtype}[{','.join('?' if extent is None else str(extent) for extent in self.shape)}]"

@@ -1,0 +1,250 @@
+"""What an op does, in terms that belong to no file format and no device.
+
+Formats count work and cost models price it. Counts are exact Python integers, and a multiply-add
+is two FLOPs. An op reads all its inputs and writes all its outputs, unless its work states `moved_bytes`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import prod
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    moved_bytes: int | None = field(default=None, kw_only=True)
+
+    @property
+    def matrix_flops(self) -> int:
+        """Twice the multiply-adds of products, convolutions, attention and recurrent cells."""
+        return 0
+
+    @property
+    def vector_flops(self) -> int:
+        """All other arithmetic, bias included."""
+        return 0
+
+    @property
+    def flops(self) -> int:
+        return self.matrix_flops + self.vector_flops
+
+    @property
+    def formula(self) -> str:
+        """How `flops` comes about, for a reader to check."""
+        return "no arithmetic"
+
+
+@dataclass(frozen=True, slots=True)
+class Free(Work):
+    """Takes no time while the model runs."""
+
+
+@dataclass(frozen=True, slots=True)
+class Input(Free):
+    """A tensor that the caller hands in, and keeps."""
+
+
+@dataclass(frozen=True, slots=True)
+class Weight(Free):
+    """A stored tensor. `parameters` is not its element count if it is packed, or a quantisation scale."""
+
+    parameters: int
+
+
+@dataclass(frozen=True, slots=True)
+class Constant(Free):
+    """Known before the run and not a weight: a literal, or the shape of another tensor."""
+
+
+@dataclass(frozen=True, slots=True)
+class View(Free):
+    """The first output shares the first input's memory; if `pairwise`, each shares that of its own input."""
+
+    pairwise: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix(Work):
+    """Work for matrix units, which multiply in `dtype`. `extra_flops` is bias, activation and the like."""
+
+    dtype: str = field(default="float32", kw_only=True)
+    extra_flops: int = field(default=0, kw_only=True)
+
+    @property
+    def factors(self) -> tuple[int, ...]:
+        """Numbers whose product is the count of multiply-adds."""
+        raise NotImplementedError
+
+    @property
+    def matrix_flops(self) -> int:
+        return 2 * prod(self.factors)
+
+    @property
+    def vector_flops(self) -> int:
+        return self.extra_flops
+
+    @property
+    def formula(self) -> str:
+        rest = f" + {self.vector_flops}" if self.vector_flops else ""
+        return " × ".join(map(str, (2, *self.factors))) + rest
+
+
+@dataclass(frozen=True, slots=True)
+class MatrixProduct(Matrix):
+    """`batch` products of [m, k] by [k, n]. A right side shared by all rows is one product with a tall m."""
+
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+
+    @property
+    def factors(self) -> tuple[int, ...]:
+        return self.batch, self.m, self.n, self.k
+
+
+@dataclass(frozen=True, slots=True)
+class Convolution(Matrix):
+    """The kernel is applied once per output position or, if transposed, once per input position."""
+
+    batch: int
+    in_channels: int
+    out_channels: int
+    kernel: tuple[int, ...]
+    input_grid: tuple[int, ...]
+    output_grid: tuple[int, ...]
+    groups: int = 1
+    transposed: bool = False
+
+    @property
+    def factors(self) -> tuple[int, ...]:
+        positions = prod(self.input_grid if self.transposed else self.output_grid)
+        return self.batch, positions, self.out_channels, self.in_channels // self.groups, prod(self.kernel)
+
+
+SOFTMAX_FLOPS = 5  # per element: maximum, subtraction, exponential, sum, division
+
+
+@dataclass(frozen=True, slots=True)
+class Attention(Matrix):
+    """Scores and weighted sum over all query-key pairs, masked ones too, as the spelled-out form counts."""
+
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+    head_size: int
+    value_size: int
+    kv_heads: int
+    causal: bool = False
+
+    @property
+    def factors(self) -> tuple[int, ...]:
+        return self.batch, self.heads, self.queries, self.keys, self.head_size + self.value_size
+
+    @property
+    def vector_flops(self) -> int:
+        return SOFTMAX_FLOPS * self.batch * self.heads * self.queries * self.keys + self.extra_flops
+
+
+@dataclass(frozen=True, slots=True)
+class Recurrent(Matrix):
+    """Each gate multiplies the input and the hidden state at every step: 1 gate in an RNN, 4 in an LSTM."""
+
+    steps: int
+    batch: int
+    input_size: int
+    hidden_size: int
+    gates: int
+    directions: int = 1
+
+    @property
+    def factors(self) -> tuple[int, ...]:
+        width = self.input_size + self.hidden_size
+        return self.directions, self.steps, self.batch, self.gates * self.hidden_size, width
+
+
+@dataclass(frozen=True, slots=True)
+class Elementwise(Work):
+    """The same few operations on each element. A function such as exp counts as one."""
+
+    elements: int
+    flops_each: int = 1
+
+    @property
+    def vector_flops(self) -> int:
+        return self.elements * self.flops_each
+
+    @property
+    def formula(self) -> str:
+        return f"{self.elements} × {self.flops_each}"
+
+
+@dataclass(frozen=True, slots=True)
+class Reduction(Work):
+    """`rows` passes over `width` elements each: a sum, a pooling window, a softmax, a normalisation."""
+
+    rows: int
+    width: int
+    flops_each: int = 1
+
+    @property
+    def vector_flops(self) -> int:
+        return self.rows * self.width * self.flops_each
+
+    @property
+    def formula(self) -> str:
+        return f"{self.rows} × {self.width} × {self.flops_each}"
+
+
+@dataclass(frozen=True, slots=True)
+class Copy(Work):
+    """Moves or fills memory. A slice or look-up states `moved_bytes`, since it reads only what it takes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Transpose(Copy):
+    """A copy that changes the order of the elements, and so of the memory accesses."""
+
+
+@dataclass(frozen=True, slots=True)
+class Fused(Work):
+    """Several pieces of work in one kernel, with nothing stored in between."""
+
+    parts: tuple[Work, ...]
+
+    @property
+    def matrix_flops(self) -> int:
+        return sum(part.matrix_flops for part in self.parts)
+
+    @property
+    def vector_flops(self) -> int:
+        return sum(part.vector_flops for part in self.parts)
+
+    @property
+    def formula(self) -> str:
+        return " + ".join(part.formula for part in self.parts if part.flops) or "no arithmetic"
+
+
+@dataclass(frozen=True, slots=True)
+class Given(Work):
+    """A time that is already known: one for all devices, or one per device name or kind."""
+
+    time_ns: int | Mapping[str, int]
+
+    @property
+    def formula(self) -> str:
+        return "time given"
+
+
+@dataclass(frozen=True, slots=True)
+class Unknown(Work):
+    """An op without a rule. It costs its bytes, and its time is marked a guess."""
+
+    @property
+    def formula(self) -> str:
+        return "no rule: bytes only"
+
+
+def pieces(work: Work) -> list[Work]:
+    """The work itself, or all that is fused in it."""
+    return [piece for part in work.parts for piece in pieces(part)] if isinstance(work, Fused) else [work]
