@@ -47,8 +47,10 @@ class Registry(Generic[Result]):
         return register
 
     def find(self, domain: str, op_type: str) -> Rule[Result] | None:
+        """A rule for the op type "*" serves all of its domain that have none of their own."""
         _load_plugins(domain)
-        return self._replacements.get((domain, op_type)) or self._rules.get((domain, op_type))
+        key = (domain, op_type)
+        return self._replacements.get(key) or self._rules.get(key) or self._rules.get((domain, "*"))
 
     def apply(self, op: Op) -> Result | None:
         """None if there is no rule, or if the rule needs a shape that is not known."""
