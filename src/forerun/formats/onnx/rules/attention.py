@@ -1,0 +1,186 @@
+"""Fused attention under its many names. Work follows the query heads, and bytes the key and value heads."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from forerun.formats.onnx.rules.common import (
+    MICROSOFT,
+    bytes_touching,
+    from_axis,
+    given,
+    known_integer,
+    product_dtype,
+)
+from forerun.formats.onnx.rules.elementwise import ROTARY_FLOPS
+from forerun.graph.op import Op
+from forerun.graph.registry import work_rule
+from forerun.graph.tensor import TensorSpec
+from forerun.graph.work import Attention, Fused, MatrixProduct, Work
+
+_SOFTCAP_FLOPS = 3  # divide, tanh, multiply
+
+
+class _Heads(NamedTuple):
+    """Queries, keys or values, whatever their layout."""
+
+    batch: int
+    heads: int
+    length: int
+    size: int
+
+
+def _split(spec: TensorSpec, heads: int | None) -> _Heads:
+    """From [batch, heads, length, size] or [batch, length, heads × size]."""
+    if len(spec.dims) == 4:
+        return _Heads(*spec.dims)
+    if not heads:
+        raise ValueError("the number of heads is missing")
+    batch, length, width = spec.dims
+    return _Heads(batch, heads, length, width // heads)
+
+
+def _cached_length(op: Op, position: int) -> int:
+    return op.input(position).dims[-2] if given(op, position) else 0
+
+
+def _attention(op: Op, query: _Heads, value: _Heads, keys: int, masks: int, causal: bool) -> Attention:
+    """Each score is scaled and each mask added to it, as in the spelled-out form."""
+    per_score = 1 + masks + (_SOFTCAP_FLOPS if op.attribute("softcap") else 0)
+    extra = query.batch * query.heads * query.length * keys * per_score
+    if op.attribute("do_rotary"):
+        extra += ROTARY_FLOPS * query.batch * (query.heads + value.heads) * query.length * query.size
+    return Attention(
+        *(query.batch, query.heads, query.length, keys, query.size, value.size, value.heads),
+        causal=causal,
+        dtype=op.outputs[0].dtype,
+        extra_flops=extra,
+    )
+
+
+def _bytes_in_place(op: Op, work: Attention, caches: Sequence[int], read: dict[int, int]) -> int:
+    """For a cache that grows within its buffer: its used part is touched once, and not copied.
+
+    The outputs after the first are the caches again, in order.
+    """
+    for position in caches:
+        cache = op.input(position)
+        read = read | {position: cache.size * work.keys // max(cache.dims[-2], 1)}
+    return bytes_touching(op, read) - sum(spec.bytes for spec in op.outputs[1 : 1 + len(caches)])
+
+
+def _keys_in_buffer(op: Op, cache: int, past_length: int, new: int) -> int:
+    """A buffer is taken to be full, unless the length of its contents is known before the run."""
+    past = known_integer(op, past_length)
+    return _cached_length(op, cache) if past is None else past + new
+
+
+@work_rule("Attention")
+@work_rule("FlexAttention", domain="ai.onnx.preview")
+def attention(op: Op) -> Work:
+    """2 × batch × heads × queries × (past + new keys) × (head size + value size)."""
+    query = _split(op.input(0), op.attribute("q_num_heads"))
+    value = _split(op.input(2), op.attribute("kv_num_heads"))
+    keys = _cached_length(op, 4) + value.length
+    return _attention(op, query, value, keys, given(op, 3), bool(op.attribute("is_causal")))
+
+
+@work_rule("MultiHeadAttention", "DecoderMaskedMultiHeadAttention", domain=MICROSOFT)
+def multi_head_attention(op: Op) -> Work:
+    """Keys and values may be packed with the queries or with each other."""
+    heads, first = op.attributes["num_heads"], op.input(0)
+    if len(first.dims) == 5:
+        query = value = _Heads(first.dims[0], heads, first.dims[1], first.dims[4])
+    elif not given(op, 1):
+        query = value = _split(first, 3 * heads)._replace(heads=heads)
+    else:
+        query = _split(first, heads)
+        value = _split(op.input(2), heads) if given(op, 2) else query._replace(length=op.input(1).dims[1])
+    mask, past, past_length = (4, 6, 8) if op.type == "MultiHeadAttention" else (3, 5, 7)
+    in_place = given(op, past, past_length) == 2
+    keys = _cached_length(op, past) + value.length
+    if in_place:
+        keys = _keys_in_buffer(op, past, past_length, value.length)
+    work = _attention(op, query, value, keys, given(op, mask, mask + 1), bool(op.attribute("unidirectional")))
+    return replace(work, moved_bytes=_bytes_in_place(op, work, (past, past + 1), {})) if in_place else work
+
+
+@work_rule("GroupQueryAttention", "SparseAttention", domain=MICROSOFT)
+def group_query_attention(op: Op) -> Work:
+    """The keys are `total_sequence_length` if that is known, or else as many as the present cache holds."""
+    heads, kv_heads = op.attributes["num_heads"], op.attributes["kv_num_heads"]
+    query = _split(op.input(0), heads if given(op, 1) else heads + 2 * kv_heads)._replace(heads=heads)
+    value = _split(op.input(2), kv_heads) if given(op, 2) else query._replace(heads=kv_heads)
+    total, cos = (6, 7) if op.type == "GroupQueryAttention" else (7, 9)
+    past = _cached_length(op, 3)
+    has_present = len(op.outputs) > 1 and op.outputs[1].known and len(op.outputs[1].dims) == 4
+    present = op.outputs[1].dims[2] if has_present else past + value.length
+    keys = known_integer(op, total) or present
+    if op.attribute("sliding_window_cache"):
+        keys = min(keys, past + value.length)
+    masks = given(op, 10) if op.type == "GroupQueryAttention" else 0
+    work = _attention(op, query, value, keys, masks, bool(op.attribute("causal", 1)))
+    rows = {i: query.batch * query.length * op.input(i).dims[-1] for i in (cos, cos + 1) if given(op, i)}
+    if given(op, 3, 4) == 2 and min(keys, present) <= past:
+        return replace(work, moved_bytes=_bytes_in_place(op, work, (3, 4), rows))
+    return replace(work, moved_bytes=bytes_touching(op, rows))
+
+
+# The positions of the masks and of the past.
+_PROJECTING = {"Attention": ((3, 5), 4), "DecoderMaskedSelfAttention": ((3, 5), 4), "QAttention": ((5,), 8)}
+
+
+@work_rule(*_PROJECTING, domain=MICROSOFT)
+def projecting_attention(op: Op) -> Work:
+    """One product (in 8 bits for QAttention) makes the queries, keys and values; attention follows."""
+    x, heads, (masks, past) = op.input(0), op.attributes["num_heads"], _PROJECTING[op.type]
+    batch, length, hidden = x.dims
+    columns = op.input(1).dims[1]
+    query_width, _, value_width = op.attribute("qkv_hidden_sizes") or (columns // 3,) * 3
+    bias = given(op, 2) * batch * length * columns
+    projection = MatrixProduct(batch * length, columns, hidden, dtype=product_dtype(x), extra_flops=bias)
+    query, value = (_Heads(batch, heads, length, width // heads) for width in (query_width, value_width))
+    in_place = op.type != "QAttention" and given(op, past, 6) == 2
+    keys = _keys_in_buffer(op, past, 6, length) if in_place else _cached_length(op, past) + length
+    work = _attention(op, query, value, keys, given(op, *masks), bool(op.attribute("unidirectional")))
+    return Fused((projection, work), moved_bytes=_bytes_in_place(op, work, (past,), {}) if in_place else None)
+
+
+@work_rule("PackedAttention", "PackedMultiHeadAttention", domain=MICROSOFT)
+def packed_attention(op: Op) -> Work:
+    """The lengths of the packed sequences are data, so each is taken to be the longest."""
+    x, heads = op.input(0), op.attributes["num_heads"]
+    offsets = 3 if op.type == "PackedAttention" else 4
+    batch, length = op.input(offsets).dims
+    value = _Heads(batch, heads, length, op.outputs[0].dims[-1] // heads)
+    masks = given(op, offsets + 2)
+    if op.type == "PackedMultiHeadAttention":
+        query = value._replace(size=x.dims[-1] if len(x.dims) == 4 else x.dims[-1] // heads)
+        return _attention(op, query, value, length, masks, False)
+    (tokens, hidden), columns = from_axis(x, -1), op.input(1).dims[1]
+    query = value._replace(size=(columns // heads - value.size) // 2)
+    projection = MatrixProduct(tokens, columns, hidden, dtype=x.dtype, extra_flops=tokens * columns)
+    return Fused((projection, _attention(op, query, value, length, masks, False)))
+
+
+@work_rule("DecoderAttention", domain=MICROSOFT)
+def decoder_attention(op: Op) -> Work:
+    """Projects queries, and keys and values unless a fixed cache holds them. Batch is the second axis."""
+    x, heads = op.input(0), op.attributes["num_heads"]
+    length, batch, hidden = x.dims
+    cross, cached = (known_integer(op, position) != 0 for position in (8, 9))
+    past = _cached_length(op, 6) if cached else 0
+    new = (0 if past else op.input(1).dims[0]) if cross else length
+    query = _Heads(batch, heads, length, hidden // heads)
+    projections = MatrixProduct(batch * (length + 2 * new), hidden, hidden, dtype=x.dtype)
+    return Fused((projections, _attention(op, query, query, past + new, given(op, 5), False)))
+
+
+@work_rule("LongformerAttention", domain=MICROSOFT)
+def longformer_attention(op: Op) -> Work:
+    """Each query meets `window` keys on either side. Global tokens depend on data, and are left out."""
+    x = op.input(0)
+    query, (tokens, hidden) = _split(x, op.attributes["num_heads"]), from_axis(x, -1)
+    projection = MatrixProduct(tokens, 3 * hidden, hidden, dtype=x.dtype, extra_flops=3 * x.size)
+    keys = min(query.length, 2 * op.attributes["window"] + 1)
+    return Fused((projection, _attention(op, query, query, keys, 1, False)))

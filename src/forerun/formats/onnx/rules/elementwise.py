@@ -1,0 +1,143 @@
+"""Ops that treat each element alone. A fused one counts what its usual spelled-out form counts."""
+
+from forerun.formats.onnx.rules.common import MICROSOFT, bytes_touching, given, known_integer
+from forerun.graph.op import Op
+from forerun.graph.registry import work_rule
+from forerun.graph.work import Elementwise, View, Work
+
+GELU_FLOPS = 5  # scale, erf, add, and two multiplications
+TANH_GELU_FLOPS = 8  # cube, scale, add, scale, tanh, add, and two multiplications
+ROTARY_FLOPS = 3  # two multiplications and an addition
+QUANTIZE_FLOPS = 3  # divide, round, shift
+DEQUANTIZE_FLOPS = 2  # shift, multiply
+DYNAMIC_QUANTIZE_FLOPS = 2 + QUANTIZE_FLOPS  # the least and the greatest come first
+DROPOUT_FLOPS = 3  # draw, compare, scale
+
+
+def _by_op(ops_by_flops: dict[int, str]) -> dict[str, int]:
+    return {op_type: flops for flops, op_types in ops_by_flops.items() for op_type in op_types.split()}
+
+
+_STANDARD = _by_op(
+    {
+        1: """Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr
+            BitwiseXor Ceil Cos Cosh Div Equal Erf Exp Expm1 Floor Greater GreaterOrEqual IsInf IsNaN Less
+            LessOrEqual Log Log1p Mod Mul Neg Not Or Pow RandomNormal RandomUniform Range Reciprocal
+            RegexFullMatch Relu Round Scale Sigmoid Sign Sin Sinh Softplus Sqrt StringConcat Sub Tan Tanh
+            ThresholdedRelu Where Xor""",
+        2: "Bernoulli Clip LeakyRelu PRelu Swish Unpack Affine ImageScaler",
+        3: "Mish Shrink Softsign SwiGLU ScaledTanh ParametricSoftplus",
+        4: "Elu HardSigmoid HammingWindow HannWindow MelWeightMatrix",
+        5: "Celu HardSwish Selu",
+        8: "BlackmanWindow",
+    }
+) | {
+    "QuantizeLinear": QUANTIZE_FLOPS,
+    "DequantizeLinear": DEQUANTIZE_FLOPS,
+    "DequantizePacked": DEQUANTIZE_FLOPS,
+    "DynamicQuantizeLinear": DYNAMIC_QUANTIZE_FLOPS,
+}
+_REQUANTIZE_FLOPS = DEQUANTIZE_FLOPS + QUANTIZE_FLOPS
+_MICROSOFT = _by_op(
+    {
+        1: "MurmurHash3 Range QLinearLeakyRelu QLinearSigmoid QLinearWhere",
+        2: "BiasAdd",
+        3: "ComplexMul ComplexMulConj MulInteger QuickGelu",
+    }
+) | {
+    "Gelu": GELU_FLOPS,
+    "BiasGelu": 1 + GELU_FLOPS,
+    "BiasSplitGelu": 2 + GELU_FLOPS + 1,
+    "QuantizeLinear": QUANTIZE_FLOPS,
+    "DequantizeLinear": DEQUANTIZE_FLOPS,
+    "QLinearAdd": DEQUANTIZE_FLOPS + 1 + _REQUANTIZE_FLOPS,
+    "QLinearMul": DEQUANTIZE_FLOPS + 1 + _REQUANTIZE_FLOPS,
+    "QLinearConcat": _REQUANTIZE_FLOPS,
+}
+_ACTIVATIONS = {name.lower(): flops for name, flops in (_STANDARD | _MICROSOFT).items()} | {
+    "none": 0,
+    "identity": 0,
+    "silu": _STANDARD["Swish"],
+}
+
+
+def activation_flops(name: str | None) -> int:
+    """FLOPs per element of the activation that a fused op names in an attribute."""
+    return _ACTIVATIONS.get(name.lower(), 1) if name else 0
+
+
+@work_rule(*_STANDARD)
+@work_rule(*_MICROSOFT, domain=MICROSOFT)
+def from_table(op: Op) -> Work:
+    """Output elements × the op's figure in the table."""
+    return Elementwise(op.outputs[0].size, (_MICROSOFT if op.domain == MICROSOFT else _STANDARD)[op.type])
+
+
+@work_rule("Max", "Min", "Sum", "Mean")
+def variadic(op: Op) -> Work:
+    """n inputs take n - 1 steps per element, and a mean one more."""
+    return Elementwise(op.outputs[0].size, len(op.inputs) - 1 + (op.type == "Mean"))
+
+
+@work_rule("Gelu", "GeGLU")
+def gelu(op: Op) -> Work:
+    """The exact or the tanh form; gating adds a multiplication."""
+    flops = TANH_GELU_FLOPS if op.attribute("approximate") == "tanh" else GELU_FLOPS
+    return Elementwise(op.outputs[0].size, flops + (op.type == "GeGLU"))
+
+
+@work_rule("FastGelu", domain=MICROSOFT)
+def fast_gelu(op: Op) -> Work:
+    """The tanh form, after an optional bias."""
+    return Elementwise(op.outputs[0].size, TANH_GELU_FLOPS + given(op, 1))
+
+
+@work_rule("RandomNormalLike", "RandomUniformLike")
+def random_like(op: Op) -> Work:
+    """One draw per element. The input gives a shape, and is not read."""
+    return Elementwise(op.outputs[0].size, moved_bytes=op.outputs[0].bytes)
+
+
+@work_rule("Pack", "ImageDecoder", "StringNormalizer", "StringSplit", "TfIdfVectorizer")
+@work_rule("Tokenizer", "IsAllFinite", domain=MICROSOFT)
+def recode(op: Op) -> Work:
+    """One step for each element of the larger side."""
+    return Elementwise(max(op.input(0).size, op.outputs[0].size))
+
+
+def _is_training(op: Op, position: int) -> bool:
+    return bool(given(op, position)) and known_integer(op, position) != 0
+
+
+@work_rule("Dropout")
+def dropout(op: Op) -> Work:
+    """Nothing, unless `training_mode` is true or is only known at run time."""
+    return Elementwise(op.outputs[0].size, DROPOUT_FLOPS) if _is_training(op, 2) else View()
+
+
+@work_rule("BiasDropout", domain=MICROSOFT)
+def bias_dropout(op: Op) -> Work:
+    """Bias and residual, with a dropout between them in training."""
+    return Elementwise(op.outputs[0].size, given(op, 1, 2) + DROPOUT_FLOPS * _is_training(op, 4))
+
+
+@work_rule("RotaryEmbedding")
+@work_rule("RotaryEmbedding", domain=MICROSOFT)
+def rotary_embedding(op: Op) -> Work:
+    """Each rotated element meets a sine and a cosine, of which only the tokens' own rows are read."""
+    x = op.input(0)
+    cos = 2 if op.domain == MICROSOFT else 1
+    tokens = x.dims[0] * x.dims[-2]
+    half_width = op.input(cos).dims[-1]
+    rotated = x.size
+    if len(x.dims) == 4 or op.attribute("num_heads"):
+        heads = x.dims[1] if len(x.dims) == 4 else op.attributes["num_heads"]
+        rotated = min(rotated, tokens * heads * (op.attribute("rotary_embedding_dim") or 2 * half_width))
+    moved = bytes_touching(op, dict.fromkeys((cos, cos + 1), tokens * half_width))
+    return Elementwise(rotated, ROTARY_FLOPS, moved_bytes=moved)
+
+
+@work_rule("GemmaRotaryEmbedding", domain=MICROSOFT)
+def gemma_rotary_embedding(op: Op) -> Work:
+    """Queries and keys are rotated together."""
+    return Elementwise(op.input(1).size + op.input(3).size, ROTARY_FLOPS)

@@ -1,0 +1,145 @@
+"""Matrix products, plain, fused and quantised."""
+
+from dataclasses import replace
+from itertools import zip_longest
+from math import prod
+
+from forerun.formats.onnx.rules.common import MICROSOFT, bytes_touching, from_axis, given, product_dtype
+from forerun.formats.onnx.rules.elementwise import (
+    DYNAMIC_QUANTIZE_FLOPS,
+    QUANTIZE_FLOPS,
+    TANH_GELU_FLOPS,
+    activation_flops,
+)
+from forerun.graph.op import Op
+from forerun.graph.registry import work_rule
+from forerun.graph.tensor import BITS
+from forerun.graph.work import SOFTMAX_FLOPS, Elementwise, Fused, MatrixProduct, Reduction, Work
+
+
+def _operand(op: Op, position: int, side: str) -> tuple[int, ...]:
+    """The shape of side "A" or "B" after the transpositions that its attributes ask for."""
+    dims = op.input(position).dims
+    if op.attribute(f"transBatch{side}") and len(dims) > 2:
+        dims = (*dims[1:-1], dims[0], dims[-1])
+    if op.attribute(f"trans{side}") and len(dims) > 1:
+        dims = (*dims[:-2], dims[-1], dims[-2])
+    return dims
+
+
+def _product(op: Op, right_position: int = 1, per_output: int = 0) -> MatrixProduct:
+    """numpy's matmul, with `alpha`, `activation` and `per_output` further FLOPs on each output element."""
+    left, right = _operand(op, 0, "A"), _operand(op, right_position, "B")
+    *left_batch, m, _ = (1, *left) if len(left) == 1 else left
+    *right_batch, k, n = (*right, 1) if len(right) == 1 else right
+    batch = prod(b if a == 1 else a for a, b in zip_longest(left_batch[::-1], right_batch[::-1], fillvalue=1))
+    if prod(right_batch) == 1:
+        batch, m = 1, batch * m
+    per_output += (op.attribute("alpha", 1) != 1) + activation_flops(op.attribute("activation"))
+    return MatrixProduct(
+        m, n, k, batch, dtype=product_dtype(op.input(0)), extra_flops=per_output * batch * m * n
+    )
+
+
+@work_rule("MatMul", "MatMulInteger")
+@work_rule("FusedMatMul", "FusedMatMulActivation", "TransposeMatMul", "MatMulInteger16", domain=MICROSOFT)
+def matmul(op: Op) -> Work:
+    """2 × batch × m × n × k."""
+    return _product(op)
+
+
+@work_rule("Gemm")
+@work_rule("FusedGemm", "GemmFloat8", domain=MICROSOFT)
+def gemm(op: Op) -> Work:
+    """A product, and an addition per output for the bias."""
+    return _product(op, per_output=given(op, 2) if op.attribute("beta", 1) else 0)
+
+
+@work_rule("GemmFastGelu", domain=MICROSOFT)
+def gemm_gelu(op: Op) -> Work:
+    """A product, a bias and a GELU."""
+    return _product(op, per_output=given(op, 2) + TANH_GELU_FLOPS)
+
+
+@work_rule("QLinearMatMul")
+def quantized_matmul(op: Op) -> Work:
+    """A product in 8 bits, whose outputs are quantised again."""
+    return _product(op, 3, QUANTIZE_FLOPS)
+
+
+@work_rule("QGemm", domain=MICROSOFT)
+def quantized_gemm(op: Op) -> Work:
+    """A product in 8 bits and a bias; the outputs are quantised again, or else scaled to floats."""
+    return _product(op, 3, given(op, 6) + (QUANTIZE_FLOPS if given(op, 7) else 1))
+
+
+@work_rule("MatMulIntegerToFloat", domain=MICROSOFT)
+def integer_matmul_to_float(op: Op) -> Work:
+    """A product in 8 bits, a scale and a bias."""
+    return _product(op, per_output=1 + given(op, 6))
+
+
+@work_rule("DynamicQuantizeMatMul", domain=MICROSOFT)
+def dynamic_quantize_matmul(op: Op) -> Work:
+    """The left side is quantised first, so the product is in 8 bits although its input is not."""
+    product = _product(op, per_output=1 + given(op, 4))
+    quantizing = DYNAMIC_QUANTIZE_FLOPS * op.input(0).size
+    return replace(product, dtype="int8", extra_flops=product.extra_flops + quantizing)
+
+
+_PACKED_BIAS = {"MatMulNBits": 5, "MatMulBlockQuantizedFp4Weight": 5, "MatMulBlockQuantizedFp8Weight": 4}
+
+
+@work_rule(*_PACKED_BIAS, "MatMulBnb4", "MatMulFpQ4", "MatMulPacked", domain=MICROSOFT)
+def packed_matmul(op: Op) -> Work:
+    """The weight's stored shape says nothing. It is read packed, and multiplied in the activation's type."""
+    x, y = op.input(0), op.outputs[0]
+    m, k = from_axis(x, -1)
+    bias = y.size if op.type in _PACKED_BIAS and given(op, _PACKED_BIAS[op.type]) else 0
+    return MatrixProduct(m, y.dims[-1], k, dtype=x.dtype, extra_flops=bias)
+
+
+def _bytes_of_chosen(op: Op, per_expert: range, experts: int, choices: int) -> int:
+    """Routing is data, so the choices are taken to fall on as many different experts as they can."""
+    stacked = [i for i in per_expert if given(op, i) and op.input(i).dims[:1] == (experts,)]
+    return bytes_touching(op, {i: prod(op.input(i).dims[1:]) * choices for i in stacked})
+
+
+@work_rule("GroupedMatMul")
+def grouped_matmul(op: Op) -> Work:
+    """Each row meets only the matrices that it selects."""
+    x, choices = op.input(0), op.input(2).size
+    groups, k, n = _operand(op, 1, "B")
+    moved = _bytes_of_chosen(op, range(1, 4, 2), groups, choices)
+    return MatrixProduct(
+        choices, n, k, dtype=x.dtype, extra_flops=given(op, 3) * choices * n, moved_bytes=moved
+    )
+
+
+@work_rule("MoE", "QMoE", domain=MICROSOFT)
+def mixture_of_experts(op: Op) -> Work:
+    """Each token goes through the two or three matrices of `k` experts, not of all."""
+    x, experts = op.input(0), op.input(1).dims[-1]
+    tokens, hidden = from_axis(x, -1)
+    choices = tokens * op.attribute("k", 1)
+    parts: list[Work] = [Reduction(tokens, experts, SOFTMAX_FLOPS)]
+    for layer, position in enumerate((2, 5, 8) if op.type == "QMoE" else (2, 4, 6), start=1):
+        if weight := op.optional_input(position):
+            bits = op.attribute(f"fc{layer}_expert_weight_bits") or op.attribute("expert_weight_bits", 4)
+            packed = BITS[weight.dtype] // bits if weight.dtype == "uint8" else 1
+            inner = weight.size * packed // (experts * hidden)
+            n, k = (hidden, inner) if layer == 2 else (inner, hidden)
+            parts.append(MatrixProduct(choices, n, k, dtype=x.dtype))
+            if layer == 2:
+                parts.append(
+                    Elementwise(choices * inner, activation_flops(op.attribute("activation_type", "relu")))
+                )
+    parts.append(Elementwise(choices * hidden, 2))  # the weighted sum of the experts' outputs
+    return Fused(tuple(parts), moved_bytes=_bytes_of_chosen(op, range(2, 14), experts, choices))
+
+
+@work_rule("CDist", domain=MICROSOFT)
+def distances(op: Op) -> Work:
+    """|a - b|² is |a|² + |b|² - 2ab: a product, and three steps per pair."""
+    (m, k), (n, _) = op.input(0).dims, op.input(1).dims
+    return MatrixProduct(m, n, k, dtype=op.input(0).dtype, extra_flops=3 * m * n)
