@@ -1,0 +1,173 @@
+"""If, Loop and Scan. One branch is inlined, or a loop's body once with its nodes repeated.
+
+A joint node, which has the ONNX node's name, hands the body's results to the graph around it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from forerun.errors import InputError, suggest
+from forerun.formats.onnx.dimensions import flag
+from forerun.formats.onnx.facts import Fact
+from forerun.formats.onnx.loops import LOOP_KINDS, Loop
+from forerun.formats.onnx.outline import Outline, Step
+from forerun.formats.onnx.trips import Repetition, repeat
+from forerun.formats.onnx.walk import Trace, Walk
+from forerun.graph.graph import Node
+from forerun.graph.op import Op
+from forerun.graph.work import Constant, Copy, Free, Unknown, View, Weight, Work
+from forerun.graph.workload import Bindings
+
+_BRANCH_NAMES = {True: "then", False: "else"}
+
+
+def check_choices(outline: Outline, bindings: Bindings) -> None:
+    """Refuse branches and trips that are given for nodes that cannot take them."""
+    for chosen, op_types in ((bindings.branches, ["If"]), (bindings.trips, ["Loop", "Scan"])):
+        if not chosen:
+            continue
+        known = [step.name for step in outline.main.all_steps() if step.standard_type in op_types]
+        for name in chosen:
+            if name not in known:
+                nearest = suggest(name, known) or "; the model has none"
+                raise InputError(f'no {" or ".join(op_types)} node is named "{name}"{nearest}')
+    for name, trips in bindings.trips.items():
+        if not 0 <= trips < 2**63:
+            raise InputError(f"{flag('trips', name, trips)} is out of range")
+
+
+class ControlWalk(Walk):
+    def take(self, step: Step) -> None:
+        if step.standard_type == "If":
+            self._branch(step)
+        elif step.standard_type in LOOP_KINDS:
+            loop = LOOP_KINDS[step.type](step, self.facts)
+            self._inline_loop(loop, repeat(self, loop))
+        else:
+            super().take(step)
+
+    def take_quietly(self, step: Step) -> None:
+        """A step that no fetch needs is in the graph, but is no cause for warnings or errors."""
+        try:
+            with self.aside() as trace:
+                self.take(step)
+            self.trace.nodes += trace.nodes
+        except InputError:
+            self.skip(step)
+
+    def _branch(self, step: Step) -> None:
+        bodies = {taken: step.bodies.get(f"{name}_branch") for taken, name in _BRANCH_NAMES.items()}
+        sound = {t: body for t, body in bodies.items() if body and not body.inputs}
+        if len(step.inputs) != 1 or [len(body.outputs) for body in sound.values()] != [len(step.outputs)] * 2:
+            raise InputError(
+                f'node "{step.name}": an If needs one condition, and two branches with its outputs'
+            )
+        condition = self.facts[step.inputs[0]]
+        given = self.bindings.branches.get(step.name)
+        known = condition.scalar if given is None else given
+        traces: dict[bool, Trace] = {}
+        for taken in (True, False) if known is None else (bool(known),):
+            try:
+                with self.aside() as trace:
+                    self.run(sound[taken])
+                traces[taken] = trace
+            except InputError:
+                # A branch that cannot take these sizes is not the one that runs.
+                if known is not None or not (taken or traces):
+                    raise
+        taken = max(traces, key=lambda each: traces[each].cost) if known is None else bool(known)
+        statement = f'If "{step.name}" takes its {_BRANCH_NAMES[taken]} branch'
+        if known is None:
+            why = "the costlier" if len(traces) == 2 else "the only one that fits these sizes"
+            self.trace.warnings.append(
+                f"{statement} ({why}) by assumption; set it with {flag('branch', step.name, 'then')} or =else"
+            )
+        else:
+            self.trace.notes.append(statement + ("" if given is None else ", as given"))
+        gate = () if condition.constant else self._gate(step, "condition", step.inputs, (), ())
+        self._keep(traces[taken], 1, gate)
+        results = sound[taken].outputs
+        facts = [self.facts[tensor] for tensor in results]
+        outputs = [replace(fact, constant=fact.constant and condition.constant) for fact in facts]
+        self._join(
+            step, [*results, *step.inputs], outputs, assumed=known is None, stateful=not condition.constant
+        )
+
+    def _inline_loop(self, loop: Loop, repetition: Repetition) -> None:
+        step, body, trips = loop.step, loop.body, repetition.trips
+        results, waits = list(loop.carried), list(loop.controls)
+        if trips:
+            entry = repetition.entry
+            counters, rest = body.inputs[: loop.counters], body.inputs[loop.counters :]
+            gate = self._gate(step, "trip", loop.controls, counters, entry[: loop.counters])
+            if rest:
+                sources, work = [*loop.carried, *loop.scanned], View(pairwise=True)
+                self._add(step, "enter", sources, rest, entry[loop.counters :], work, after=gate)
+            self._keep(repetition.trace, trips, gate)
+            results, waits = loop.carried_results, [*loop.conditions, *waits]
+        for position, result in enumerate(loop.stacked_results, len(results)):
+            stacked = repetition.outputs[position]
+            tensor = self.made_up_tensor(f"{step.name}/stacked:{position}")
+            work_ = Copy(moved_bytes=2 * stacked.spec.bytes)
+            self._add(step, f"stack:{position}", [result] if trips else [], [tensor], [stacked], work_)
+            results = [*results, tensor]
+            self.facts[tensor] = stacked
+        self._join(step, [*results, *waits], repetition.outputs, assumed=repetition.assumed, stateful=True)
+
+    def _gate(
+        self, step: Step, role: str, inputs: Sequence[str], outputs: Sequence[str], facts: Sequence[Fact]
+    ) -> tuple[str]:
+        """A node that a body waits for, since none of it runs before it is known that it must."""
+        return (self._add(step, role, inputs, outputs, facts, Free()),)
+
+    def _add(
+        self,
+        step: Step,
+        role: str,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        facts: Sequence[Fact],
+        work: Work,
+        after: tuple[str, ...] = (),
+    ) -> str:
+        name = self.node_name(f"{step.name}/{role}")
+        op = self._joint_op(step, inputs, facts, work, stateful=True)
+        self.trace.nodes.append(Node(name, op, tuple(inputs), tuple(outputs), after, layer=step.layer))
+        return name
+
+    def _keep(self, trace: Trace, trips: int, gate: tuple[str, ...]) -> None:
+        """Add a body's nodes. Those that read nothing computed in the body wait for the gate."""
+        computed: set[str] = set()
+        nodes = []
+        for node in trace.nodes:
+            if node.inputs or not isinstance(node.op.work, Weight | Constant):
+                folded = not node.op.stateful and len(node.op.constant_inputs) == len(node.inputs)
+                after = node.after or (gate if computed.isdisjoint(node.inputs) and not folded else ())
+                computed.update(() if folded else node.outputs)
+                node = replace(node, repeats=node.repeats * trips, after=after)
+            nodes.append(node)
+        self.trace.extend(replace(trace, nodes=nodes))
+
+    def _join(
+        self, step: Step, inputs: Sequence[str], outputs: Sequence[Fact], *, assumed: bool, stateful: bool
+    ) -> None:
+        explained = not all(self.facts[tensor].spec.known for tensor in inputs if "/stacked:" not in tensor)
+        outputs = self.settle(step, outputs[: len(step.outputs)], has_rule=True, explained=explained)
+        work = Unknown(moved_bytes=0) if assumed else View(pairwise=True)
+        op = self._joint_op(step, inputs, outputs, work, stateful=stateful)
+        self.trace.nodes.append(Node(step.name, op, tuple(inputs), step.outputs, layer=step.layer))
+
+    def _joint_op(
+        self, step: Step, inputs: Sequence[str], outputs: Sequence[Fact], work: Work, *, stateful: bool
+    ) -> Op:
+        facts = [self.facts[tensor] for tensor in inputs]
+        return Op(
+            step.type,
+            inputs=tuple(fact.spec for fact in facts),
+            outputs=tuple(fact.spec for fact in outputs),
+            work=work,
+            attributes=step.attributes,
+            constant_inputs=frozenset(position for position, fact in enumerate(facts) if fact.constant),
+            stateful=stateful,
+            implicit=True,
+        )

@@ -1,0 +1,191 @@
+"""Give numbers to the dimensions that a file leaves open."""
+
+import ast
+import operator
+import shlex
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import lru_cache
+
+from forerun.errors import InputError, some_of, suggest
+from forerun.formats.onnx.outline import Outline
+from forerun.formats.onnx.tensors import Declared
+from forerun.graph.tensor import Shape, TensorSpec
+from forerun.graph.workload import Bindings
+
+_OPERATORS: dict[type, Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+}
+_UNDECLARED = Declared(None, "unknown")
+
+
+def flag(option: str, name: str, value: object) -> str:
+    """As it must be typed in a shell."""
+    return f"--{option} {shlex.quote(f'{name}={value}')}"
+
+
+def shape_flag(tensor: str, shape: Shape | None) -> str:
+    dims = "N,N,..." if shape is None else ",".join("N" if dim is None else str(dim) for dim in shape)
+    return flag("shape", tensor, dims)
+
+
+def fits(given: Sequence[int | None], shape: Sequence[int | str | None] | None) -> bool:
+    """Whether a given shape has the rank, and the fixed dimensions, of another."""
+    return shape is None or (
+        len(given) == len(shape)
+        and all(a == b for a, b in zip(given, shape, strict=True) if isinstance(b, int))
+    )
+
+
+class Dimensions:
+    """The value of each named dimension: given, implied by a given shape, or a batch of 1."""
+
+    def __init__(self, outline: Outline, bindings: Bindings) -> None:
+        self._bindings = bindings
+        self._inputs = {name: outline.declared.get(name, _UNDECLARED) for name in outline.main.inputs}
+        self._of_inputs = _names_in(self._inputs.values())
+        self._values = dict(bindings.dims)
+        self.unused = [name for name in bindings.dims if name not in self._of_inputs]
+        """Given dimensions that no input has, and that no other tensor has needed so far."""
+        for name in self.unused:
+            if name not in _names_in(outline.declared.values()):
+                known = suggest(name, self._of_inputs) or "; the model's inputs have no named dimensions"
+                raise InputError(f'no dimension is named "{name}"{known}')
+        for name, value in bindings.dims.items():
+            _check_extents(flag("dim", name, value), [value])
+        for tensor, shape in bindings.shapes.items():
+            if tensor not in outline.tensor_names:
+                raise InputError(f'no tensor is named "{tensor}"{suggest(tensor, outline.tensor_names)}')
+            _check_extents(shape_flag(tensor, tuple(shape)), shape)
+            if tensor in self._inputs:
+                self._learn(tensor, tuple(shape))
+
+    def _learn(self, tensor: str, shape: tuple[int, ...]) -> None:
+        declared = self._inputs[tensor]
+        if not fits(shape, declared.shape):
+            raise InputError(f"{shape_flag(tensor, shape)} contradicts the model, where it is {declared}")
+        for name, extent in zip(declared.shape or (), shape, strict=False):
+            if isinstance(name, str):
+                if self._bindings.dims.get(name, extent) != extent:
+                    other = flag("dim", name, self._bindings.dims[name])
+                    raise InputError(f"{shape_flag(tensor, shape)} contradicts {other}")
+                self._values.setdefault(name, extent)
+
+    def bind_inputs(
+        self, needed: Collection[str], helpful: Collection[str]
+    ) -> tuple[dict[str, TensorSpec], list[str]]:
+        """The spec of each input, and warnings. Those `needed` must be complete; the `helpful` may be."""
+        open_ = {n: d for n, d in self._inputs.items() if n not in self._bindings.shapes and not d.sequence}
+        assumed = [] if self._bindings.unknown_as_one else [name for name in open_ if name in helpful]
+        warnings = []
+        for tensor in assumed:
+            leading = (open_[tensor].shape or (1,))[0]
+            for name in self._missing(leading) if isinstance(leading, str) else ():
+                self._values[name] = 1
+                warnings.append(f'dimension "{name}" is taken as 1; set it with {flag("dim", name, "N")}')
+        specs = {}
+        for tensor, declared in self._inputs.items():
+            given = self._bindings.shapes.get(tensor)
+            shape = self.resolve(declared) if given is None else tuple(given)
+            if tensor in assumed and shape and declared.shape and declared.shape[0] is None:
+                warnings.append(
+                    f'the first dimension of "{tensor}" is taken as 1; set it with {shape_flag(tensor, shape)}'
+                )
+                shape = (1, *shape[1:])
+            specs[tensor] = TensorSpec(shape, declared.dtype)
+        incomplete = {tensor: spec for tensor, spec in specs.items() if tensor in needed and not spec.known}
+        if refused := [tensor for tensor in incomplete if tensor in assumed]:
+            raise self._unbound_error({tensor: specs[tensor] for tensor in refused})
+        if incomplete:
+            warnings.append(
+                f"the size of input {some_of(incomplete)} is not known, and counts as 1 where open"
+            )
+        return specs, warnings
+
+    def resolve(self, declared: Declared, *, inner_only: bool = False) -> Shape | None:
+        """With `inner_only`, just the dimensions that the user gave for tensors other than inputs."""
+        if declared.shape is None:
+            return None
+        if names := [name for name in self.unused if name in _names_in([declared])]:
+            self.unused = [name for name in self.unused if name not in names]
+        if inner_only:
+            inner = {name: value for name, value in self._values.items() if name not in self._of_inputs}
+            return tuple(inner.get(dim) if isinstance(dim, str) else None for dim in declared.shape)
+        return tuple(self._value(dim) if isinstance(dim, str) else dim for dim in declared.shape)
+
+    def _value(self, name: str) -> int | None:
+        if name in self._values:
+            return self._values[name]
+        expression = _expression(name)
+        if expression is None or self._missing(name):
+            return None
+        try:
+            value = _evaluate(expression, self._values)
+        except ZeroDivisionError:
+            value = -1
+        _check_extents(f'dimension "{name}"', [value])
+        return value
+
+    def _missing(self, name: str) -> list[str]:
+        return [] if name in self._values else [term for term in _terms(name) if term not in self._values]
+
+    def _unbound_error(self, specs: Mapping[str, TensorSpec]) -> InputError:
+        flags = []
+        for tensor, spec in specs.items():
+            dims = self._inputs[tensor].shape
+            flags += [
+                flag("dim", n, "N") for dim in dims or () if isinstance(dim, str) for n in self._missing(dim)
+            ]
+            if dims is None or None in dims[1:]:
+                flags.append(shape_flag(tensor, spec.shape))
+        first = next(iter(specs))
+        others = f" (and {len(specs) - 1} more)" if len(specs) > 1 else ""
+        return InputError(
+            f'input "{first}"{others} has shape {self._inputs[first]}, with dimensions that have no value; '
+            f"add {' '.join(dict.fromkeys(flags))}"
+        )
+
+
+def _check_extents(what: str, extents: Sequence[int]) -> None:
+    if not all(0 <= extent < 2**63 for extent in extents):
+        raise InputError(f"{what} is out of range: a size is from 0 to 2^63 - 1")
+
+
+def _names_in(tensors: Collection[Declared]) -> dict[str, None]:
+    """Dimension names, in order. An expression can be set as a whole or through its terms."""
+    names = (dim for tensor in tensors for dim in tensor.shape or () if isinstance(dim, str))
+    return dict.fromkeys(term for name in dict.fromkeys(names) for term in (*_terms(name), name))
+
+
+def _terms(name: str) -> list[str]:
+    expression = _expression(name)
+    return [name] if expression is None else [n.id for n in ast.walk(expression) if isinstance(n, ast.Name)]
+
+
+@lru_cache(maxsize=1024)
+def _expression(name: str) -> ast.expr | None:
+    """A name such as "past + 1" as arithmetic on integers, if it is that. "batch-size" is a plain name."""
+    if len(name) > 200 or all(word.isidentifier() for word in name.split("-")):
+        return None
+    try:
+        tree = ast.parse(name, mode="eval").body
+    except (SyntaxError, ValueError):
+        return None
+    plain = all(
+        isinstance(node, (ast.BinOp, ast.Name, ast.Load, *_OPERATORS))
+        or (isinstance(node, ast.Constant) and isinstance(node.value, int))
+        for node in ast.walk(tree)
+    )
+    return tree if plain else None
+
+
+def _evaluate(tree: ast.expr, values: Mapping[str, int]) -> int:
+    match tree:
+        case ast.BinOp(left, sign, right):
+            return _OPERATORS[type(sign)](_evaluate(left, values), _evaluate(right, values))
+        case ast.Name(name):
+            return values[name]
+    return int(ast.literal_eval(tree))

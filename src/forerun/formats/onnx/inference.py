@@ -1,0 +1,135 @@
+"""What one step makes of its inputs: the `Op`, and the shapes and small values of its outputs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from forerun.errors import InputError
+from forerun.formats.onnx.facts import LEFT_OUT, Fact
+from forerun.formats.onnx.outline import Step
+from forerun.formats.onnx.sequences import CONTAINER_RULES
+from forerun.formats.onnx.tensors import Array, is_small
+from forerun.formats.onnx.values import evaluate, settled
+from forerun.graph.op import Op
+from forerun.graph.registry import shape_rule
+from forerun.graph.tensor import TensorSpec
+
+UNKNOWN = TensorSpec(None, "unknown")
+_RANDOM = frozenset(
+    ["Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"]
+)
+_DROPOUT_MODE_INPUT = {"Dropout": 2, "BitmaskDropout": 2, "BiasDropout": 4, "BitmaskBiasDropout": 4}
+_TAKE_PARTIAL_SHAPES = ("Reshape", "Expand", "ConstantOfShape")
+_MAX_EXTENT = 2**63 - 1
+
+Inputs = Sequence[Fact | None]
+
+
+class Inferred(NamedTuple):
+    op: Op
+    """Its work is not yet counted."""
+    outputs: tuple[Fact, ...]
+    has_rule: bool
+
+
+def bare_op(step: Step, inputs: Inputs) -> Op:
+    """The op before anything is known of its outputs."""
+    given = [(position, fact) for position, fact in enumerate(inputs) if fact]
+    return Op(
+        step.type,
+        inputs=tuple(fact.spec if fact else None for fact in inputs),
+        outputs=(UNKNOWN,) * len(step.outputs),
+        domain=step.domain,
+        attributes=step.attributes,
+        values={position: value for position, fact in given if (value := fact.whole_value) is not None},
+        constant_inputs=frozenset(position for position, fact in given if fact.constant),
+        stateful=_is_random(step, inputs),
+    )
+
+
+def infer_step(step: Step, inputs: Inputs, *, values_needed: bool) -> Inferred:
+    op = bare_op(step, inputs)
+    given = [fact for fact in inputs if fact]
+    constant = not op.stateful and bool(given) and all(fact.constant for fact in given)
+    blocked = any(fact.blocked or not fact.spec.known for fact in given)
+    if outputs := _container_outputs(step, op, given):
+        facts = [replace(fact, constant=constant, blocked=blocked) for fact in outputs]
+        return finished(step, op, facts, has_rule=True)
+    specs = _output_specs(step, op, inputs)
+    if specs is None:
+        # Where the inputs are unknown too, the op may well have a rule, but it cannot be told from none.
+        return without_rule(step, inputs)
+    op = replace(op, outputs=tuple(specs))
+    values = _output_values(step, op, inputs, values_needed) or [None] * len(specs)
+    if step.standard_type in ("Shape", "Size"):
+        constant = values[0] is not None and values[0].dtype != object
+    facts = [
+        Fact(spec, value, constant, blocked and (value is None or value.dtype == object))
+        for spec, value in zip(specs, values, strict=True)
+    ]
+    return finished(step, op, facts, has_rule=True)
+
+
+def without_rule(step: Step, inputs: Inputs) -> Inferred:
+    """Outputs of unknown shape, in the type of the first input."""
+    spec = TensorSpec(None, next((fact.spec.dtype for fact in inputs if fact), "float32"))
+    return finished(step, bare_op(step, inputs), [Fact(spec)] * len(step.outputs), has_rule=False)
+
+
+def finished(step: Step, op: Op, facts: Sequence[Fact], *, has_rule: bool) -> Inferred:
+    if len(facts) < len(step.outputs):
+        raise InputError(f"{step.type} has {len(facts)} outputs, not {len(step.outputs)}")
+    outputs = tuple(fact if name else Fact(LEFT_OUT) for name, fact in zip(step.outputs, facts, strict=False))
+    if any(extent > _MAX_EXTENT for fact in outputs for extent in fact.spec.dims):
+        raise InputError("an output would have a dimension beyond int64")
+    return Inferred(replace(op, outputs=tuple(fact.spec for fact in outputs)), outputs, has_rule)
+
+
+def _is_random(step: Step, inputs: Inputs) -> bool:
+    position = _DROPOUT_MODE_INPUT.get(step.type, len(inputs))
+    training = inputs[position] if position < len(inputs) else None
+    return step.standard_type in _RANDOM or (training is not None and training.scalar != 0)
+
+
+def _container_outputs(step: Step, op: Op, inputs: Sequence[Fact]) -> list[Fact]:
+    if step.standard_type == "Identity":
+        return list(inputs[:1])
+    if not (rule := CONTAINER_RULES.get(step.standard_type)):
+        return []
+    try:
+        return [rule(op, inputs)]
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{step.type} cannot take its inputs: {error}") from error
+
+
+def _output_specs(step: Step, op: Op, inputs: Inputs) -> Sequence[TensorSpec] | None:
+    if step.standard_type in _TAKE_PARTIAL_SHAPES:
+        op = replace(op, values={i: f.value for i, f in enumerate(inputs) if f and f.value is not None})
+    return None if step.bodies else shape_rule.apply(op)
+
+
+def _output_values(step: Step, op: Op, inputs: Inputs, needed: bool) -> Sequence[Array | None] | None:
+    if not step.standard_type or op.stateful or not inputs or not all(map(is_small, op.outputs)):
+        return None
+    data = op.input(0)
+    if step.type == "Shape" and data.shape is not None:
+        dims = data.shape[op.attribute("start", 0) : op.attribute("end")]
+        return [settled(np.array(dims, object), "int64")]
+    if step.type == "Size":
+        return [np.array(data.size, np.int64)] if data.known and data.size <= _MAX_EXTENT else None
+    if step.type == "CastLike":
+        op, inputs = replace(op, type="Cast"), inputs[:1]
+    values = [_elements(fact) if fact else None for fact in inputs]
+    # Part of a shape can be known though the rest comes from data.
+    if step.type == "Concat" and op.outputs[0].dtype == "int64" and any(v is not None for v in values):
+        values = [np.full(op.input(i).dims, None) if v is None else v for i, v in enumerate(values)]
+    if any(fact and value is None for fact, value in zip(inputs, values, strict=True)):
+        return None
+    return evaluate(op, values, needed=needed)
+
+
+def _elements(fact: Fact) -> Array | None:
+    is_empty = fact.spec.shape == (0,) and is_small(fact.spec)
+    return np.zeros(0, fact.spec.dtype) if is_empty else fact.value

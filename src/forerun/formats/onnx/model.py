@@ -1,0 +1,118 @@
+"""An ONNX model, read once and bound to concrete sizes any number of times."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx
+
+from forerun.errors import InputError, some_of, suggest
+from forerun.formats.onnx.control import ControlWalk, check_choices
+from forerun.formats.onnx.dimensions import Dimensions, flag, shape_flag
+from forerun.formats.onnx.outline import Outline
+from forerun.formats.onnx.parse import parse
+from forerun.formats.onnx.roles import Roles, find_roles
+from forerun.formats.onnx.skim import skim
+from forerun.formats.onnx.tensors import text
+from forerun.formats.onnx.walk import Trace
+from forerun.graph.builder import graph_of
+from forerun.graph.workload import Bindings, Workload
+
+_MOST_BLOCKERS = 8
+
+
+def read(source: Path | onnx.ModelProto) -> "OnnxModel":
+    """Read a file without its weights, or a model in memory, which is left as it is."""
+    path = None if isinstance(source, onnx.ModelProto) else source
+    name = text(source.graph.name) or "model" if isinstance(source, onnx.ModelProto) else source.name
+    try:
+        proto = source if isinstance(source, onnx.ModelProto) else skim(source)
+        outline = parse(proto, path.parent if path else None)
+    except InputError as error:
+        raise InputError(f"cannot read {name}: {error}") from None
+    return OnnxModel(name, path, proto, outline, find_roles(outline))
+
+
+@dataclass(frozen=True, eq=False)
+class OnnxModel:
+    name: str
+    path: Path | None
+    proto: onnx.ModelProto = field(repr=False)
+    """Without its large tensors' data if it came from `path`; otherwise the caller's own."""
+    outline: Outline = field(repr=False)
+    roles: Roles = field(repr=False)
+
+    def bind(self, bindings: Bindings) -> Workload:
+        main = self.outline.main
+        check_choices(self.outline, bindings)
+        dimensions = Dimensions(self.outline, bindings)
+        fed = {tensor for name in bindings.feeds for tensor in self._tensors(name)} - set(main.inputs)
+        fetches = bindings.fetches or main.outputs
+        wanted = [tensor for name in fetches for tensor in self._tensors(name)]
+        wanted = wanted or [tensor for step in main.steps for tensor in step.outputs]
+        needed_steps, needed = main.upstream(wanted, fed)
+        # A fed tensor without a given shape takes the one that it would have had.
+        helpful = main.upstream(wanted, fed & set(bindings.shapes))[1] if fed else needed
+        inputs, warnings = dimensions.bind_inputs(needed, helpful)
+
+        walk = ControlWalk(self.outline, self.roles, bindings, dimensions, fed)
+        for tensor, spec in inputs.items():
+            walk.add_input(tensor, spec)
+        walk.run(main, ())
+        for step in main.steps:
+            if step in needed_steps:
+                walk.take(step)
+            else:
+                walk.take_quietly(step)
+        for tensor in sorted(fed & needed):
+            if not (spec := walk.facts[tensor].spec).known and not bindings.unknown_as_one:
+                raise InputError(
+                    f'the shape of fed tensor "{tensor}" is open; add {shape_flag(tensor, spec.shape)}'
+                )
+
+        warnings += [f"{flag('dim', name, bindings.dims[name])} has no effect" for name in dimensions.unused]
+        return Workload(
+            graph_of(walk.trace.nodes),
+            feeds=tuple(dict.fromkeys([*main.inputs, *bindings.feeds])),
+            fetches=tuple(fetches),
+            name=self.name,
+            warnings=(*self.outline.warnings, *warnings, *walk.trace.warnings, *self._blocked(walk.trace)),
+            notes=tuple(walk.trace.notes),
+            model=self,
+            bindings=bindings,
+        )
+
+    def _tensors(self, name: str) -> Sequence[str]:
+        """The tensors of the main graph that a feed or fetch means: by their name, or their node's."""
+        main = self.outline.main
+        if name in main.outputs or name in main.inputs:
+            return [name]
+        tensors = [*main.inputs, *main.initializers, *(t for step in main.steps for t in step.outputs if t)]
+        if name in tensors:
+            return [name]
+        node, _, port = name.rpartition(":")
+        for step in main.steps:
+            if name in (step.name, f"^{step.name}"):
+                return step.outputs if name != step.name else step.outputs[:1]
+            if node == step.name and port.isdecimal() and int(port) < len(step.outputs):
+                return [step.outputs[int(port)]]
+        if name in self.outline.tensor_names:
+            raise InputError(f'"{name}" is inside a branch or a loop, so it cannot be fed or fetched')
+        raise InputError(f'no tensor or node is named "{name}"{suggest(name, tensors)}')
+
+    def _blocked(self, trace: Trace) -> Iterable[str]:
+        for step, tensor, spec, has_rule in trace.blockers[:_MOST_BLOCKERS]:
+            cause = "depends on data" if has_rule else "is not known, as the op has no shape rule"
+            if has_rule and (absent := self._absent_settings(step.inputs)):
+                cause = f"follows from {some_of(absent)}, whose data is not in the model's folder"
+            yield (
+                f'the size of "{tensor}" ({step.type} node "{step.name}") {cause}; '
+                f"give it with {shape_flag(tensor, spec.shape)}"
+            )
+        if rest := trace.blockers[_MOST_BLOCKERS:]:
+            yield f"more tensors need --shape: {some_of(tensor for _, tensor, _, _ in rest)}"
+
+    def _absent_settings(self, tensors: Sequence[str]) -> list[str]:
+        stored = self.outline.stored
+        settings = (tensor for tensor in tensors if tensor in stored and tensor in self.roles.settings)
+        return [f'"{t}"' for t in settings if stored[t].value is None and stored[t].spec.size <= 64]

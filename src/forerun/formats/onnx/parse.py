@@ -1,0 +1,228 @@
+"""From a ModelProto to its `Outline`, refusing what is not a sound graph."""
+
+import re
+from collections import ChainMap
+from collections.abc import Hashable, Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto
+
+from forerun.errors import InputError, suggest
+from forerun.formats.onnx.attributes import constant_value, plain_attributes
+from forerun.formats.onnx.functions import Functions
+from forerun.formats.onnx.outline import Body, Names, Outline, Step
+from forerun.formats.onnx.tensors import Declared, Stored, declared, stored, text
+from forerun.graph.graph import cycle_error
+from forerun.graph.op import ONNX_DOMAIN
+from forerun.graph.walks import offsets, topological_order
+
+OLDEST_OPSET = 7
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """Where a node stands: in the main graph, a subgraph, or one call of a function."""
+
+    tensors: MutableMapping[str, str]
+    """From the names in the file to the unique ones."""
+    opsets: Mapping[str, int]
+    prefix: str = ""
+    layer: str = ""
+    arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
+
+
+def parse(model: onnx.ModelProto, folder: Path | None) -> Outline:
+    if not model.HasField("graph"):
+        raise InputError("it is not an ONNX model, or is truncated: it holds no graph")
+    opsets = _opsets(model.opset_import)
+    if not opsets:
+        raise InputError("it names no opset, so it is truncated or is not an ONNX model")
+    opset, newest = opsets.get(ONNX_DOMAIN, OLDEST_OPSET), onnx.defs.onnx_opset_version()
+    if opset < OLDEST_OPSET:
+        raise InputError(
+            f"it has opset {opset}, and the oldest that is read is {OLDEST_OPSET}; try onnx.version_converter"
+        )
+    warnings = []
+    if opset > newest:
+        warnings.append(
+            f"opset {opset} is read as {newest}, the newest that the installed onnx package knows"
+        )
+    parser = _Parser(model, folder)
+    main = parser.body(model.graph, _Scope({}, opsets))
+    return Outline(main, parser.stored, parser.declared, parser.node_names, parser.tensor_names, warnings)
+
+
+class _Parser:
+    def __init__(self, model: onnx.ModelProto, folder: Path | None) -> None:
+        self._folder = folder
+        self._functions = Functions(model)
+        self._kinds: dict[Hashable, tuple[int, Mapping[str, Any]]] = {}
+        # Names in the main graph are set aside, so that no made-up name takes one.
+        self._reserved = {text(node.name) for node in model.graph.node} - {""}
+        self.node_names = Names(self._reserved)
+        self.tensor_names = Names()
+        self.stored: dict[str, Stored] = {}
+        self.declared: dict[str, Declared] = {}
+
+    def body(self, graph: onnx.GraphProto, scope: _Scope) -> Body:
+        tensors: dict[str, onnx.TensorProto | onnx.SparseTensorProto] = {t.name: t for t in graph.initializer}
+        tensors |= {sparse.values.name: sparse for sparse in graph.sparse_initializer}
+        inputs = [info.name for info in graph.input if info.name not in tensors]
+        self._define([*inputs, *tensors, *(name for node in graph.node for name in node.output)], scope)
+        for name, tensor in tensors.items():
+            self.stored[scope.tensors[name]] = stored(tensor, self._folder)
+        self._declare([*graph.value_info, *graph.output, *graph.input], scope)
+        return Body(
+            [scope.tensors[name] for name in inputs],
+            [scope.tensors[name] for name in tensors],
+            _in_order(self._steps(graph.node, scope)),
+            [
+                _find(info.name, scope, f'graph "{text(graph.name)}" has a dangling output')
+                for info in graph.output
+            ],
+        )
+
+    def _define(self, names: Iterable[str], scope: _Scope) -> None:
+        seen = set()
+        for name in filter(None, names):
+            if name in seen:
+                raise InputError(f'tensor "{text(name)}" is defined twice')
+            seen.add(name)
+            scope.tensors[name] = self.tensor_names.claim(scope.prefix + text(name))
+
+    def _declare(self, infos: Iterable[onnx.ValueInfoProto], scope: _Scope) -> None:
+        for info in infos:
+            if (tensor := scope.tensors.get(info.name)) and info.HasField("type"):
+                self.declared[tensor] = declared(info.type)
+
+    def _steps(self, nodes: Sequence[onnx.NodeProto], scope: _Scope) -> list[Step]:
+        steps = []
+        for index, node in enumerate(nodes):
+            name = scope.prefix + text(node.name or f"{text(node.op_type)}_{index}")
+            if node.name and name in self._reserved and not scope.layer:
+                self._reserved.remove(name)
+            else:
+                name = self.node_names.claim(name)
+            fault = f'node "{name}" has a dangling input'
+            inputs = _trimmed([tensor and _find(tensor, scope, fault) for tensor in node.input])
+            outputs = _trimmed([tensor and scope.tensors[tensor] for tensor in node.output])
+            domain = text(node.domain) or ONNX_DOMAIN
+            step = Step(name, domain, text(node.op_type), inputs, outputs, {}, _layer(node, scope.layer))
+            attributes = {
+                text(attribute.name): scope.arguments[attribute.ref_attr_name]
+                if attribute.ref_attr_name
+                else attribute
+                for attribute in node.attribute
+                if not attribute.ref_attr_name or attribute.ref_attr_name in scope.arguments
+            }
+            if function := self._functions.called_by(node):
+                steps += self._inline(function, step, attributes, scope)
+            else:
+                steps.append(self._completed(step, attributes, scope))
+        return steps
+
+    def _completed(self, step: Step, attributes: Mapping[str, AttributeProto], scope: _Scope) -> Step:
+        if step.standard_type == "Constant":
+            if len(step.outputs) != 1 or not (value := constant_value(attributes, self._folder)):
+                raise InputError(f'node "{step.name}" is a Constant without one value and one output')
+            self.stored[step.outputs[0]], attributes = value, {}
+        plain = {"opset": scope.opsets.get(step.domain, 1), **plain_attributes(attributes, self._folder)}
+        if step.domain == ONNX_DOMAIN and ONNX_DOMAIN not in scope.opsets:
+            raise InputError(f'node "{step.name}" is a standard op, but the model names no standard opset')
+        kind = (step.domain, step.type, tuple(plain.items()), tuple(map(bool, step.outputs)))
+        step.kind, step.attributes = self._kinds.setdefault(kind, (len(self._kinds), plain))
+        if graphs := {name: value.g for name, value in attributes.items() if value.HasField("g")}:
+            layer = _inside(step)
+            step.bodies = {
+                name: self.body(graph, replace(scope, tensors=ChainMap({}, scope.tensors), layer=layer))
+                for name, graph in graphs.items()
+            }
+            free = (tensor for body in step.bodies.values() for tensor in body.free_tensors())
+            step.captured = tuple(dict.fromkeys(free))
+        return step
+
+    def _inline(
+        self,
+        function: onnx.FunctionProto,
+        call: Step,
+        attributes: Mapping[str, AttributeProto],
+        outer: _Scope,
+    ) -> list[Step]:
+        if len(call.inputs) > len(function.input) or len(call.outputs) > len(function.output):
+            raise InputError(f'node "{call.name}" has more inputs or outputs than function {call.type}')
+        scope = _Scope(
+            dict.fromkeys(function.input, "") | dict(zip(function.input, call.inputs, strict=False)),
+            {**outer.opsets, **_opsets(function.opset_import)},
+            prefix=f"{call.name}/",
+            layer=_inside(call),
+            arguments={**{default.name: default for default in function.attribute_proto}, **attributes},
+        )
+        made = [name for node in function.node for name in node.output]
+        results = [
+            (inner, actual) for inner, actual in zip(function.output, call.outputs, strict=False) if actual
+        ]
+        renamed = {inner: actual for inner, actual in results if inner in made}
+        self._define([name for name in made if name not in renamed], scope)
+        scope.tensors.update(renamed)
+        self._declare([info for info in function.value_info if info.name not in function.input], scope)
+        steps = self._steps(function.node, scope)
+        for inner, actual in results:
+            source = _find(inner, scope, f"function {call.type} has a dangling output")
+            if source != actual:  # an input handed back, or one tensor returned twice
+                name = self.node_names.claim(f"{call.name}/Identity")
+                copy = Step(name, ONNX_DOMAIN, "Identity", (source,), (actual,), {}, scope.layer)
+                steps.append(self._completed(copy, {}, scope))
+        return steps
+
+
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {text(entry.domain) or ONNX_DOMAIN: entry.version for entry in imports}
+
+
+def _find(name: str, scope: _Scope, fault: str) -> str:
+    try:
+        return scope.tensors[name]
+    except KeyError:
+        nearest = suggest(text(name), map(text, scope.tensors))
+        raise InputError(f'{fault}: no tensor is named "{text(name)}"{nearest}') from None
+
+
+def _trimmed(names: list[str]) -> tuple[str, ...]:
+    while names and not names[-1]:
+        names.pop()
+    return tuple(names)
+
+
+def _layer(node: onnx.NodeProto, outer: str) -> str:
+    """The module that a node came from, as torch's two exporters and most converters record it."""
+    own = text(node.name).rpartition("/")[0].strip("/")
+    for entry in node.metadata_props:
+        if entry.key == "pkg.torch.onnx.name_scopes":
+            # Such as ['', 'blocks.0', 'blocks.0.mlp', 'linear_3'], where the last is the op itself.
+            modules = re.findall(r"'([^']*)'", text(entry.value))[:-1]
+            own = re.sub(r"\.(?!\d+(\.|$))", "/", modules[-1]) if modules else ""
+    # Exporters name the nodes of a subgraph by their whole path, or by none.
+    if not outer or (own and own.partition("/")[0] == outer.partition("/")[0]):
+        return own
+    return f"{outer}/{own}".rstrip("/")
+
+
+def _inside(step: Step) -> str:
+    """The layer of the nodes that a call or a subgraph adds."""
+    return f"{step.layer}/{step.name.rpartition('/')[2] or step.type}".lstrip("/")
+
+
+def _in_order(steps: list[Step]) -> list[Step]:
+    makers = {tensor: index for index, step in enumerate(steps) for tensor in step.outputs}
+    if all(makers.get(tensor, -1) < index for index, step in enumerate(steps) for tensor in step.reads):
+        return steps
+    sources = [[makers[tensor] for tensor in step.reads if tensor in makers] for step in steps]
+    flat = np.array([source for row in sources for source in row], np.int32)
+    order, acyclic = topological_order(offsets([len(row) for row in sources]), flat)
+    if not acyclic:
+        raise cycle_error([steps[index].name for index in order.tolist()])
+    return [steps[index] for index in order.tolist()]

@@ -1,0 +1,1 @@
+"""Shapes of the ops that ONNX Runtime adds."""

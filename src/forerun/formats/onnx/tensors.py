@@ -1,0 +1,120 @@
+"""ONNX's element types, declared shapes and stored tensors, as plain values."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import TensorProto
+
+from forerun.errors import InputError
+from forerun.graph.tensor import BITS, TensorSpec
+
+Array = NDArray[Any]
+
+MAX_VALUE_SIZE = 1024
+"""The contents of a tensor are followed if it has at most this many elements."""
+
+_RENAMED = {"FLOAT": "float32", "DOUBLE": "float64"}
+_DTYPES = {code: _RENAMED.get(name, name.lower()) for name, code in TensorProto.DataType.items()}
+DTYPE_CODES = {dtype: code for code, dtype in _DTYPES.items() if dtype in BITS}
+NUMPY_DTYPES = frozenset(
+    ["bool", "float16", "float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64))]
+)
+_NAMELESS = ("", "?", "*", "None", "-1")
+
+
+def dtype_name(code: int) -> str:
+    return _DTYPES[code] if _DTYPES.get(code) in BITS else "unknown"
+
+
+def is_small(spec: TensorSpec) -> bool:
+    """Whether its contents are worth following."""
+    return spec.known and spec.dtype in NUMPY_DTYPES and spec.size <= MAX_VALUE_SIZE
+
+
+class Declared(NamedTuple):
+    """What a file says of a tensor. A dimension is a number, a name or None."""
+
+    shape: tuple[int | str | None, ...] | None
+    dtype: str
+    sequence: bool = False
+
+    def __str__(self) -> str:
+        dims = ["..."] if self.shape is None else ["?" if dim is None else str(dim) for dim in self.shape]
+        return f"[{', '.join(dims)}]"
+
+
+def declared(kind: onnx.TypeProto) -> Declared:
+    match kind.WhichOneof("value"):
+        case "optional_type":
+            return declared(kind.optional_type.elem_type)
+        case "sequence_type":
+            return Declared(None, declared(kind.sequence_type.elem_type).dtype, sequence=True)
+        case "tensor_type" | "sparse_tensor_type" as field:
+            tensor = getattr(kind, field)
+            shape = tuple(map(_dimension, tensor.shape.dim)) if tensor.HasField("shape") else None
+            return Declared(shape, dtype_name(tensor.elem_type))
+    return Declared(None, "unknown", sequence=kind.HasField("map_type"))
+
+
+def _dimension(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value"):
+        return dim.dim_value if dim.dim_value >= 0 else None
+    name = text(dim.dim_param).strip()
+    return None if name in _NAMELESS else name
+
+
+def text(name: str | bytes) -> str:
+    """Protobuf hands over bytes where a name is not valid UTF-8."""
+    return name if isinstance(name, str) else name.decode(errors="replace")
+
+
+class Stored(NamedTuple):
+    """An initializer, or what a `Constant` node holds. `value` is None unless it is small and at hand."""
+
+    spec: TensorSpec
+    value: Array | None = None
+
+
+def stored(tensor: TensorProto | onnx.SparseTensorProto, folder: Path | None) -> Stored:
+    """A sparse tensor counts at its full size, as runtimes expand it on loading."""
+    dense = tensor if isinstance(tensor, TensorProto) else tensor.values
+    try:
+        spec = TensorSpec(tuple(tensor.dims), dtype_name(dense.data_type))
+    except InputError as error:
+        raise InputError(f'tensor "{text(dense.name)}": {error}') from None
+    if not is_small(spec):
+        return Stored(spec)
+    try:
+        if isinstance(tensor, onnx.SparseTensorProto):
+            return Stored(spec, _expanded(tensor, spec, folder))
+        if tensor.data_location == TensorProto.EXTERNAL:
+            return Stored(spec, _external_value(tensor, spec, folder))
+        return Stored(spec, onnx.numpy_helper.to_array(tensor))
+    except (IndexError, OSError, OverflowError, RuntimeError, TypeError, ValueError):
+        return Stored(spec)  # shapes and types are enough, unless a size turns out to depend on it
+
+
+def _expanded(tensor: onnx.SparseTensorProto, spec: TensorSpec, folder: Path | None) -> Array | None:
+    values, indices = stored(tensor.values, folder).value, stored(tensor.indices, folder).value
+    if values is None or indices is None:
+        return None
+    dense = np.zeros(spec.dims, spec.dtype)
+    dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), spec.dims)] = values
+    return dense
+
+
+def _external_value(tensor: TensorProto, spec: TensorSpec, folder: Path | None) -> Array | None:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = Path(entries.get("location", ""))
+    if folder is None or location.anchor or ".." in location.parts:
+        return None
+    path = (folder / location).resolve()
+    if not path.is_relative_to(folder.resolve()) or not path.is_file():
+        return None
+    little_endian = np.dtype(spec.dtype).newbyteorder("<")
+    return np.fromfile(path, little_endian, spec.size, offset=int(entries.get("offset", 0))).reshape(
+        spec.dims
+    )

@@ -1,0 +1,197 @@
+"""The forward pass: turn each step into a `Node`, with concrete shapes."""
+
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from forerun.errors import InputError
+from forerun.formats.onnx.dimensions import Dimensions, fits, shape_flag
+from forerun.formats.onnx.facts import Fact
+from forerun.formats.onnx.inference import Inferred, finished, infer_step, without_rule
+from forerun.formats.onnx.outline import Body, Names, Outline, Step
+from forerun.formats.onnx.roles import Roles
+from forerun.graph.graph import Node
+from forerun.graph.op import ONNX_DOMAIN, Op
+from forerun.graph.registry import with_work
+from forerun.graph.tensor import TensorSpec
+from forerun.graph.work import Constant, Input, Weight, Work
+from forerun.graph.workload import Bindings
+
+
+@dataclass
+class Trace:
+    """The nodes of some steps, and what must be said of them."""
+
+    nodes: list[Node] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    blockers: list[tuple[Step, str, TensorSpec, bool]] = field(default_factory=list)
+    """Where unknown sizes begin: the step, its output and spec, and whether the op has a rule."""
+
+    @property
+    def cost(self) -> tuple[int, int]:
+        return (
+            sum(node.op.work.flops * node.repeats for node in self.nodes),
+            sum(node.op.bytes * node.repeats for node in self.nodes),
+        )
+
+    def extend(self, other: "Trace") -> None:
+        self.nodes += other.nodes
+        self.notes += other.notes
+        self.warnings += other.warnings
+        self.blockers += other.blockers
+
+
+class Walk:
+    """One binding of a model. Subclasses add the steps that hold subgraphs."""
+
+    def __init__(
+        self, outline: Outline, roles: Roles, bindings: Bindings, dimensions: Dimensions, fed: Collection[str]
+    ) -> None:
+        self.outline, self.bindings = outline, bindings
+        self.facts: dict[str, Fact] = {}
+        self.trace = Trace()
+        self.steps_followed = 0
+        self._roles, self._dimensions, self._fed = roles, dimensions, fed
+        self._set_by_user = {*bindings.shapes, *fed}
+        self._node_names = Names(outline.node_names)
+        self._made_up: dict[Hashable, str] = {}
+        self._inferred: dict[Hashable, Inferred] = {}
+        self._ops: dict[Hashable, Op] = {}
+        self._guessed = False
+        self._first_layers = {
+            tensor: step.layer for step in reversed(list(outline.main.all_steps())) for tensor in step.inputs
+        }
+
+    @contextmanager
+    def aside(self) -> Iterator[Trace]:
+        """Collect what is walked inside apart, to be kept or dropped."""
+        outer, self.trace = self.trace, Trace()
+        try:
+            yield self.trace
+        finally:
+            self.trace = outer
+
+    def node_name(self, wanted: str) -> str:
+        """For a node that the file does not have. It stays the same when a body is walked again."""
+        if wanted not in self._made_up:
+            self._made_up[wanted] = self._node_names.claim(wanted)
+        return self._made_up[wanted]
+
+    def made_up_tensor(self, wanted: str) -> str:
+        while wanted in self.outline.tensor_names:
+            wanted += "'"
+        return wanted
+
+    def add_input(self, tensor: str, spec: TensorSpec) -> None:
+        self._add_source(self.node_name(tensor), "Input", tensor, Fact(spec), Input())
+
+    def run(self, body: Body, steps: Iterable[Step] | None = None) -> None:
+        """Walk a body whose inputs are among the facts, or only some of its steps."""
+        for tensor in body.initializers:
+            self._add_stored(self.node_name(tensor), "Initializer", tensor)
+        for step in body.steps if steps is None else steps:
+            self.take(step)
+
+    def take(self, step: Step) -> None:
+        if step.standard_type == "Constant":
+            self._add_stored(step.name, "Constant", step.outputs[0])
+            return
+        reads = (*step.inputs, *step.captured)
+        inputs = [self.facts[tensor] if tensor else None for tensor in reads]
+        values_needed = not self._roles.settings.isdisjoint(step.outputs)
+        key: Hashable = (step.kind, values_needed, *[fact and fact.key for fact in inputs])
+        try:
+            if key not in self._inferred:
+                self._inferred[key] = self._infer(step, inputs, values_needed)
+            op, outputs, has_rule = self._inferred[key]
+            explained = any(fact and (fact.blocked or not fact.spec.known) for fact in inputs)
+            settled = self.settle(step, outputs, has_rule=has_rule, explained=explained)
+            if settled is not outputs:
+                op = finished(step, op, settled, has_rule=has_rule).op
+                key = (key, op.outputs)
+            if step.outputs and step.outputs[0] in self._roles.filled:
+                op = self._source_op(step.type, op.outputs[0], Weight(op.outputs[0].size), implicit=False)
+                self.facts[step.outputs[0]], reads = Fact(op.outputs[0], constant=True), ()
+            elif key in self._ops:
+                op = self._ops[key]
+            else:
+                op = self._ops[key] = with_work(op)
+        except InputError as error:
+            raise InputError(f'node "{step.name}": {error}') from None
+        self.trace.nodes.append(
+            Node(step.name, op, tuple(filter(None, reads)), step.outputs, layer=step.layer)
+        )
+
+    def skip(self, step: Step) -> None:
+        """Add a step that nothing wanted depends on, and that cannot take its inputs."""
+        op, outputs, _ = without_rule(step, [self.facts[tensor] for tensor in step.reads])
+        self.settle(step, outputs, has_rule=True, explained=True)
+        op = replace(op, outputs=tuple(self.facts[tensor].spec for tensor in step.outputs))
+        self.trace.nodes.append(Node(step.name, op, tuple(step.reads), step.outputs, layer=step.layer))
+
+    def _infer(self, step: Step, inputs: Sequence[Fact | None], values_needed: bool) -> Inferred:
+        try:
+            return infer_step(step, inputs, values_needed=values_needed)
+        except InputError:
+            if not self._guessed:
+                raise
+            # The fault may lie with what was taken for the output of an op without a rule.
+            return without_rule(step, inputs)._replace(has_rule=True)
+
+    def settle(
+        self, step: Step, outputs: Sequence[Fact], *, has_rule: bool, explained: bool
+    ) -> Sequence[Fact]:
+        """Record a step's outputs, completed from the user and the file. `explained`: by an unknown upstream."""
+        if not all(fact.spec.known for fact in outputs) or not self._set_by_user.isdisjoint(step.outputs):
+            self._guessed |= not has_rule and not explained
+            trusted = not has_rule and not explained
+            outputs = [
+                self._completed(t, fact, trusted) for t, fact in zip(step.outputs, outputs, strict=True)
+            ]
+            if not explained:
+                self.trace.blockers += [
+                    (step, tensor, fact.spec, has_rule)
+                    for tensor, fact in zip(step.outputs, outputs, strict=True)
+                    if not fact.spec.known
+                ]
+        self.facts.update(zip(step.outputs, outputs, strict=True))
+        return outputs
+
+    def _completed(self, tensor: str, fact: Fact, trust_file: bool) -> Fact:
+        """Declared shapes are often stale, so they serve only where nothing can be inferred."""
+        spec, is_fed = fact.spec, tensor in self._fed
+        if not spec.known and (declared := self.outline.declared.get(tensor)):
+            shape = self._dimensions.resolve(declared, inner_only=not (trust_file or is_fed))
+            if spec.shape is not None and shape is not None and len(shape) == len(spec.shape):
+                shape = tuple(b if a is None else a for a, b in zip(spec.shape, shape, strict=True))
+            elif spec.shape is not None or not (trust_file or is_fed or any(shape or ())):
+                shape = spec.shape
+            spec = TensorSpec(shape, spec.dtype if declared.dtype == "unknown" else declared.dtype)
+        if (given := self.bindings.shapes.get(tensor)) is not None:
+            if not is_fed and not fits(given, fact.spec.shape):
+                raise InputError(
+                    f"{shape_flag(tensor, tuple(given))} contradicts the model, where it is {fact.spec}"
+                )
+            spec = replace(spec, shape=tuple(given))
+        return Fact(spec) if is_fed else replace(fact, spec=spec)
+
+    def _add_stored(self, name: str, op_type: str, tensor: str) -> None:
+        (spec, value), work = self.outline.stored[tensor], self._roles.stored[tensor]
+        # The values of weights would keep equal layers from sharing an op.
+        keep = isinstance(work, Constant) or tensor in self._roles.settings
+        fact = Fact(spec, value if keep else None, constant=True)
+        if tensor in self._set_by_user:
+            fact = self._completed(tensor, fact, trust_file=False)
+        self._add_source(name, op_type, tensor, fact, work)
+
+    def _add_source(self, name: str, op_type: str, tensor: str, fact: Fact, work: Work) -> None:
+        self.facts[tensor] = fact
+        op = self._source_op(op_type, fact.spec, work, implicit=op_type != "Constant")
+        self.trace.nodes.append(Node(name, op, outputs=(tensor,), layer=self._first_layers.get(tensor, "")))
+
+    def _source_op(self, op_type: str, spec: TensorSpec, work: Work, *, implicit: bool) -> Op:
+        key = (op_type, spec, work)
+        if key not in self._ops:
+            self._ops[key] = Op(op_type, outputs=(spec,), work=work, domain=ONNX_DOMAIN, implicit=implicit)
+        return self._ops[key]
