@@ -105,7 +105,9 @@ def _vit() -> Architecture:
 
 
 def _swin() -> Architecture:
-    return _classifier(hf.SwinForImageClassification(hf.SwinConfig(depths=[2, 2, 2, 1], num_labels=1000)))
+    # The dynamo exporter cannot decompose this model's fused attention.
+    config = hf.SwinConfig(depths=[2, 2, 2, 1], num_labels=1000, attn_implementation="eager")
+    return _classifier(hf.SwinForImageClassification(config))
 
 
 def _convnext() -> Architecture:
