@@ -17,10 +17,11 @@ from models import Entry, Size, build, entries
 from models.build import RECIPES
 from models.truth import real_shapes, sized_by_data
 
-from forerun.errors import InputError
+from forerun.errors import InputError, some_of
 from forerun.formats.onnx import read
+from forerun.graph.tensor import Shape, TensorSpec
 from forerun.graph.work import Unknown
-from forerun.graph.workload import Bindings
+from forerun.graph.workload import Bindings, Workload
 
 _MATRIX_OPS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "LSTM", "GRU"}
 
@@ -35,7 +36,9 @@ class Result:
     unresolved: list[str] = field(default_factory=list)
     """Unknown, although no data decides them."""
     data_dependent: int = 0
-    blocked_by: str = ""
+    given: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The real shapes of the tensors that block the rest."""
+    left_unknown: int = 0
     unknown_ops: list[str] = field(default_factory=list)
     matrix_flops: int = 0
     onnx_tool_flops: int | None = None
@@ -59,43 +62,62 @@ def onnx_tool_flops(entry: Entry, size: Size) -> int | None:
     return 2 * sum(int(node.macs[0]) for node in graph.nodemap.values() if node.op_type in _MATRIX_OPS)
 
 
+def _specs(workload: Workload) -> dict[str, TensorSpec]:
+    return {
+        name: spec
+        for node in workload.graph
+        for name, spec in zip(node.outputs, node.op.outputs, strict=True)
+    }
+
+
 def check(entry: Entry, size: Size) -> Result:
+    """Where data decides a shape, the real one is given, as a user would, and all are compared again."""
     result = Result(entry.name, str(size), onnx_tool_flops=onnx_tool_flops(entry, size))
+    proto = onnx.load(entry.path)
+    causes = sized_by_data(proto.graph)
+    real = real_shapes(proto, entry.make_inputs(size))
+    # Branches and trips are stated assumptions, so what follows from them may differ from one run.
+    real = {name: shape for name, shape in real.items() if causes.get(name) not in ("If", "Loop")}
+    result.compared = len(real)
     try:
-        workload = read(entry.path).bind(Bindings(dims=size.dims, shapes=size.shapes))
+        model = read(entry.path)
+        while True:
+            workload = model.bind(Bindings(dims=size.dims, shapes={**size.shapes, **result.given}))
+            specs = _specs(workload)
+            ours = {name: specs[name].shape if name in specs else None for name in real}
+            result.wrong = [
+                f"{name} is {real[name]}, not {ours[name]}"
+                for name in real
+                if _differs(ours[name], real[name])
+            ]
+            unknown = [name for name in real if ours[name] is None or None in ours[name]]
+            if not result.given:
+                result.unresolved = [name for name in unknown if name not in causes]
+                result.data_dependent = len(unknown) - len(result.unresolved)
+            result.left_unknown = len(unknown)
+            if not result.passed or not unknown or unknown[0] not in causes or unknown[0] in result.given:
+                break
+            result.given[unknown[0]] = real[unknown[0]]
     except InputError as error:
         result.error = str(error)
         return result
     running = list(workload.cut().graph)
     result.matrix_flops = sum(node.op.work.matrix_flops * node.repeats for node in running)
     result.unknown_ops = sorted(
-        {node.op.qualified_type for node in running if isinstance(node.op.work, Unknown)}
+        {
+            node.op.qualified_type
+            for node in running
+            if isinstance(node.op.work, Unknown) and not node.op.implicit
+        }
     )
-    specs = {
-        name: spec
-        for node in workload.graph
-        for name, spec in zip(node.outputs, node.op.outputs, strict=True)
-    }
-
-    model = onnx.load(entry.path)
-    causes = sized_by_data(model.graph)
-    for name, real in real_shapes(model, entry.make_inputs(size)).items():
-        shape = specs[name].shape if name in specs else None
-        result.compared += 1
-        if causes.get(name) in ("If", "Loop"):  # the branch or the trips are stated as an assumption
-            result.data_dependent += 1
-        elif shape is not None and not _agrees(shape, real):
-            result.wrong.append(f"{name} is {list(real)}, not {list(shape)}")
-        elif shape != real and name in causes:
-            result.data_dependent += 1
-            result.blocked_by = result.blocked_by or name
-        elif shape != real:
-            result.unresolved.append(name)
     return result
 
 
-def _agrees(shape: tuple[int | None, ...], real: tuple[int, ...]) -> bool:
-    return len(shape) == len(real) and all(ours in (None, its) for ours, its in zip(shape, real, strict=True))
+def _differs(ours: Shape | None, real: tuple[int, ...]) -> bool:
+    """Whether something that we claim of a shape is false."""
+    if ours is None:
+        return False
+    return len(ours) != len(real) or any(a not in (None, b) for a, b in zip(ours, real, strict=True))
 
 
 _ROW = "{:<21} {:>7} {:>5} {:>7} {:>7} {:>10} {:>10}  {}"
@@ -109,8 +131,9 @@ def _line(result: Result) -> str:
         "does not load": result.error,
         "first wrong": next(iter(result.wrong), ""),
         "first unknown": next(iter(result.unresolved), ""),
-        "blocked by": result.blocked_by,
-        "ops without a rule": ", ".join(result.unknown_ops),
+        "blocked by": result.given
+        and f"{some_of(result.given, 1)}; with their shapes given, {result.left_unknown} stay unknown",
+        "ops not counted": ", ".join(result.unknown_ops),
     }
     row = _ROW.format(result.instance, *counts, f"{result.matrix_flops / 1e9:.4f}", peer, result.size)
     return row + "".join(f"\n    {label}: {text}" for label, text in remarks.items() if text)

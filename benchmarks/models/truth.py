@@ -22,7 +22,7 @@ _SIZING_INPUTS = {
 
 
 def real_shapes(model: onnx.ModelProto, inputs: Mapping[str, np.ndarray]) -> dict[str, tuple[int, ...]]:
-    """The shape of each tensor of the main graph in a run with no optimisation. Changes the model's outputs."""
+    """The shape of each tensor of the main graph in a run with no optimisation. Alters the model."""
     names = [name for node in model.graph.node for name in node.output if name]
     declared = {output.name for output in model.graph.output}
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in declared)

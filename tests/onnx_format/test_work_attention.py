@@ -100,6 +100,13 @@ def test_a_cache_buffer_costs_only_its_used_part():
     assert op.bytes == 524_288 + 2 * 1_024 + 2 * 256 + 8
 
 
+def test_paged_attention_reads_only_the_blocks_of_its_sequences():
+    pool = (10_000, 256, 2, 64)
+    inputs = [(1, 512), (1, 128), (1, 128), pool, pool, None, None, ints(1, 4)]
+    op = make_op("ms.PagedAttention", inputs, (1, 512), pool, pool, **GROUPED)
+    assert (op.work.matrix_flops, op.bytes) == (2_097_152, 524_288 + 2 * 1_024 + 2 * 256 + 32)
+
+
 def test_linear_attention_grows_with_the_length_and_not_its_square():
     heads = {"q_num_heads": 2, "kv_num_heads": 2}
     assert work("LinearAttention", [JOINED] * 3, JOINED, update_rule="linear", **heads).flops == 8_192

@@ -64,6 +64,11 @@ def test_packed_weights_are_read_packed_and_multiplied_in_the_activation_type():
     assert op.bytes == 589_824 + 2 * 2_048
 
 
+def test_fused_packed_projections():
+    assert macs("ms.MatMulNBitsMlp", [(4, 8)], (4, 16), N=16, activation="silu") == 1_024
+    assert macs("ms.MatMulNBitsQkv", [(4, 8), None, (8,)], (4, 16), (4, 2), (4, 2), Nq=16, Nkv=2) == 640
+
+
 def test_a_token_visits_only_its_experts():
     inputs = [(1, 16), (1, 8), (8, 32, 16), None, (8, 16, 32)]
     op = make_op("ms.MoE", inputs, (1, 16), k=2)

@@ -84,6 +84,7 @@ def test_moving_an_axis_of_one_keeps_the_order():
         ("LayerNormalization", [X, (3, 4), (3, 4)], X, {"axis": 1}, Reduction(2, 12, 7)),
         ("SimplifiedLayerNormalization", [X, (4,)], X, {}, Reduction(6, 4, 4)),
         ("ms.SkipLayerNormalization", [X, X, (4,), (4,), (4,)], X, {}, Reduction(6, 4, 9)),
+        ("ms.GatedRMSNorm", [X, (2,), X], X, {}, Reduction(12, 2, 7)),
         ("BatchNormalization", [X] + [(3,)] * 4, X, {}, Elementwise(24, 2)),
         ("GroupNormalization", [(2, 6, 4), (6,), (6,)], (2, 6, 4), {"num_groups": 3}, Reduction(6, 8, 7)),
         ("MaxPool", [(1, 2, 8, 8)], (1, 2, 4, 4), {"kernel_shape": (2, 2)}, Reduction(32, 4)),

@@ -126,6 +126,22 @@ def group_query_attention(op: Op) -> Work:
     return replace(work, moved_bytes=bytes_touching(op, rows))
 
 
+@work_rule("PagedAttention", domain=MICROSOFT)
+def paged_attention(op: Op) -> Work:
+    """Each token meets the blocks of its own sequence, which are taken to be full. No other block is read."""
+    heads, kv_heads = op.attributes["num_heads"], op.attributes["kv_num_heads"]
+    tokens, width = op.input(0).dims
+    sequences, blocks_each = op.input(7).dims
+    query = _Heads(1, heads, tokens, width // (heads if given(op, 1) else heads + 2 * kv_heads))
+    value = _Heads(1, kv_heads, tokens, op.outputs[0].dims[-1] // heads)
+    work = _attention(
+        op, query, value, blocks_each * op.input(3).dims[1], 0, bool(op.attribute("is_causal", 1))
+    )
+    rows = {3: sequences * blocks_each, 4: sequences * blocks_each, 8: tokens, 9: tokens}
+    read = {i: count * from_axis(op.input(i), 1)[1] for i, count in rows.items() if given(op, i)}
+    return replace(work, moved_bytes=bytes_touching(op, read) - sum(cache.bytes for cache in op.outputs[1:]))
+
+
 # The positions of the masks and of the past.
 _PROJECTING = {"Attention": ((3, 5), 4), "DecoderMaskedSelfAttention": ((3, 5), 4), "QAttention": ((5,), 8)}
 

@@ -42,7 +42,7 @@ _MICROSOFT = _by_op(
     {
         1: "MurmurHash3 Range QLinearLeakyRelu QLinearSigmoid QLinearWhere",
         2: "BiasAdd",
-        3: "ComplexMul ComplexMulConj MulInteger QuickGelu",
+        3: "ComplexMul ComplexMulConj MulInteger QuickGelu ScaledSiLU SwiGLU",
     }
 ) | {
     "Gelu": GELU_FLOPS,
@@ -122,7 +122,7 @@ def bias_dropout(op: Op) -> Work:
 
 
 @work_rule("RotaryEmbedding")
-@work_rule("RotaryEmbedding", domain=MICROSOFT)
+@work_rule("RotaryEmbedding", "MRotaryEmbedding", domain=MICROSOFT)
 def rotary_embedding(op: Op) -> Work:
     """Each rotated element meets a sine and a cosine, of which only the tokens' own rows are read."""
     x = op.input(0)

@@ -8,23 +8,31 @@ from forerun.graph.op import Op
 from forerun.graph.registry import work_rule
 from forerun.graph.work import Elementwise, Reduction, Work
 
-_RMS_FLOPS = 3  # square, mean, divide
-_STANDARDISE_FLOPS = 2 + _RMS_FLOPS  # the mean is taken and subtracted first
+RMS_FLOPS = 3  # square, mean, divide
+_STANDARDISE_FLOPS = 2 + RMS_FLOPS  # the mean is taken and subtracted first
 _AFFINE_FLOPS = 2  # scale, shift
 
 
 @work_rule("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 def layer_norm(op: Op) -> Work:
     """Over all axes from `axis` on, then the scale and the bias."""
-    flops = _STANDARDISE_FLOPS if op.type == "LayerNormalization" else _RMS_FLOPS
+    flops = _STANDARDISE_FLOPS if op.type == "LayerNormalization" else RMS_FLOPS
     return Reduction(*from_axis(op.input(0), op.attribute("axis", -1)), flops + given(op, 1, 2))
 
 
 @work_rule("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain=MICROSOFT)
 def skip_layer_norm(op: Op) -> Work:
     """Each further input (residual, scale, biases) is one more step."""
-    flops = _STANDARDISE_FLOPS if op.type == "SkipLayerNormalization" else _RMS_FLOPS
+    flops = _STANDARDISE_FLOPS if op.type == "SkipLayerNormalization" else RMS_FLOPS
     return Reduction(*from_axis(op.input(0), -1), flops + given(op, 1, 2, 3, 4))
+
+
+@work_rule("GatedRMSNorm", domain=MICROSOFT)
+def gated_rms_norm(op: Op) -> Work:
+    """Over groups as long as the scale; then times the scale and the activated gate."""
+    width = op.input(1).size
+    flops = RMS_FLOPS + 2 + activation_flops(op.attribute("activation", "silu"))
+    return Reduction(op.input(0).size // width, width, flops)
 
 
 @work_rule("EmbedLayerNormalization", "QEmbedLayerNormalization", domain=MICROSOFT)
@@ -39,7 +47,7 @@ def embed_layer_norm(op: Op) -> Work:
 def batch_norm(op: Op) -> Work:
     """Stored statistics fold into a scale and a shift. Training, which has more outputs, takes new ones."""
     x = op.input(0)
-    if not op.attribute("training_mode") and len(op.outputs) == 1:
+    if not op.attribute("training_mode") and not any(statistic.size for statistic in op.outputs[1:]):
         return Elementwise(x.size, _AFFINE_FLOPS)
     per_channel, channels = along_axis(x, 1)
     return Reduction(channels, per_channel, _STANDARDISE_FLOPS + _AFFINE_FLOPS)
@@ -72,7 +80,7 @@ def mean_variance_norm(op: Op) -> Work:
 @work_rule("LpNormalization")
 def lp_norm(op: Op) -> Work:
     """Square or absolute value, sum, divide."""
-    return Reduction(*along_axis(op.input(0), op.attribute("axis", -1)), _RMS_FLOPS)
+    return Reduction(*along_axis(op.input(0), op.attribute("axis", -1)), RMS_FLOPS)
 
 
 @work_rule("LRN")

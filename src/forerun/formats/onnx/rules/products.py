@@ -11,6 +11,7 @@ from forerun.formats.onnx.rules.elementwise import (
     TANH_GELU_FLOPS,
     activation_flops,
 )
+from forerun.formats.onnx.rules.normalization import RMS_FLOPS
 from forerun.graph.op import Op
 from forerun.graph.registry import work_rule
 from forerun.graph.tensor import BITS
@@ -97,6 +98,19 @@ def packed_matmul(op: Op) -> Work:
     m, k = from_axis(x, -1)
     bias = y.size if op.type in _PACKED_BIAS and given(op, _PACKED_BIAS[op.type]) else 0
     return MatrixProduct(m, y.dims[-1], k, dtype=x.dtype, extra_flops=bias)
+
+
+@work_rule("MatMulNBitsMlp", "MatMulNBitsQkv", domain=MICROSOFT)
+def packed_projections(op: Op) -> Work:
+    """Two or three packed products of one input, which may first get a residual and an RMS norm."""
+    x, gated = op.input(0), op.type == "MatMulNBitsMlp"
+    m, k = from_axis(x, -1)
+    widths = [op.attributes[name] for name in (("N", "N") if gated else ("Nq", "Nkv", "Nkv"))]
+    extra = x.size * (given(op, 1) + given(op, 2) * (RMS_FLOPS + 1))
+    extra += sum(m * width * given(op, 5 + 3 * i) for i, width in enumerate(widths))
+    if gated:
+        extra += m * widths[0] * (activation_flops(op.attribute("activation")) + 1)
+    return MatrixProduct(m, sum(widths), k, dtype=x.dtype, extra_flops=extra)
 
 
 def _bytes_of_chosen(op: Op, per_expert: range, experts: int, choices: int) -> int:
