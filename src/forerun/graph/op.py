@@ -31,7 +31,7 @@ class Op:
     stateful: bool = False
     """Random, or with a side effect, or different on each trip of a loop: never folded or merged."""
     implicit: bool = False
-    """Not an op in the file: it stands for a graph input or a stored tensor, or joins a body to its caller."""
+    """Not an op in the file: it stands for an input or a stored tensor, or joins a body to its caller."""
     persistent_bytes: int = 0
     """Memory that each such node holds for the whole run, besides any weights it reads."""
 

@@ -1,0 +1,1 @@
+"""The steps put together: one function for each thing that users do."""

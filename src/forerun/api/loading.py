@@ -1,0 +1,70 @@
+"""`forerun.load`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, TypedDict, Unpack
+
+from forerun.collector import collector_paused
+from forerun.errors import InputError
+from forerun.formats.open import open_model
+from forerun.graph.graph import Graph
+from forerun.graph.workload import Bindings, Workload
+
+
+class LoadOptions(TypedDict, total=False):
+    """The fields of `Bindings`, as keyword arguments."""
+
+    dims: Mapping[str, int]
+    shapes: Mapping[str, Sequence[int]]
+    feeds: Sequence[str]
+    fetches: Sequence[str]
+    branches: Mapping[str, bool]
+    trips: Mapping[str, int]
+    unknown_as_one: bool
+
+
+@collector_paused()
+def load(model: object, **options: Unpack[LoadOptions]) -> Workload:
+    """Read a model without its weights, and bind what it leaves open.
+
+    `model` is a path, a model in memory, a `Graph`, or a `Workload` to bind again without reading again.
+    """
+    given = _checked(options)
+    if isinstance(model, Graph):
+        model = Workload(model)
+    if not isinstance(model, Workload):
+        return open_model(model).bind(Bindings(**given))
+    if not given:
+        return model
+    if model.model is None:
+        if fixed := given.keys() - {"feeds", "fetches", "unknown_as_one"}:
+            raise InputError(f"this graph was not read from a model, so its {fixed.pop()} cannot be set")
+        return replace(
+            model, feeds=given.get("feeds", model.feeds), fetches=given.get("fetches", model.fetches)
+        )
+    for key, value in given.items():
+        if isinstance(value, Mapping):
+            given[key] = {**getattr(model.bindings, key), **value}
+    return model.model.bind(replace(model.bindings, **given))
+
+
+def _checked(options: LoadOptions) -> dict[str, Any]:
+    given: dict[str, Any] = {key: value for key, value in options.items() if value}
+    for key in given.keys() & {"feeds", "fetches"}:
+        given[key] = (given[key],) if isinstance(given[key], str) else tuple(given[key])
+    for key in given.keys() & {"dims", "trips"}:
+        given[key] = {name: _count(name, value) for name, value in given[key].items()}
+    if "shapes" in given:
+        given["shapes"] = {
+            name: tuple(_count(name, n) for n in shape) for name, shape in given["shapes"].items()
+        }
+    return given
+
+
+def _count(name: str, value: object) -> int:
+    if not isinstance(value, Integral) or not 0 <= int(value) < 2**63:
+        raise InputError(
+            f'"{name}" must be a whole number that is not negative and within int64, not {value!r}'
+        )
+    return int(value)

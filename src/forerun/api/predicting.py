@@ -1,0 +1,27 @@
+"""`forerun.predict`."""
+
+from typing import Unpack
+
+from forerun.api.loading import LoadOptions, load
+from forerun.collector import collector_paused
+from forerun.costs.model import CostModel
+from forerun.estimate.analytical import AnalyticalCostEstimator
+from forerun.estimate.prediction import Prediction
+from forerun.hardware.targets import Target, load_cluster
+
+
+@collector_paused()
+def predict(
+    model: object,
+    on: Target = "local",
+    *,
+    costs: str | CostModel = "auto",
+    policy: str | None = None,
+    threads: int | None = None,
+    **options: Unpack[LoadOptions],
+) -> Prediction:
+    """How `model` will run on `on`, without running it. `model` and `options` are as for `load`."""
+    estimator = AnalyticalCostEstimator(load_cluster(on, threads=threads), costs=costs, policy=policy)
+    workload = load(model, **options)
+    estimator.initialize(workload)
+    return estimator.predict_costs(workload.graph)

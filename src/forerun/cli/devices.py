@@ -1,0 +1,34 @@
+"""`forerun devices`."""
+
+from typing import Annotated
+
+from typer import Argument
+
+from forerun.cli import options
+from forerun.cli.output import print_json
+
+
+def devices(
+    name: Annotated[
+        str | None,
+        Argument(metavar="[NAME]", help="A device, local or a cluster file. Default: list the catalogue."),
+    ] = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """List the devices known by name, or show one with its sources."""
+    from forerun.hardware import catalogue
+    from forerun.hardware.targets import load_cluster
+    from forerun.report.devices import device_data, device_details, device_list
+    from forerun.report.terminal import show
+
+    listed = [entry.device for entry in catalogue.entries().values()]
+    chosen = listed if name is None else load_cluster(name, threads=threads).devices
+    if as_json:
+        print_json({"schema": 1, "devices": {device.name: device_data(device) for device in chosen}})
+    elif name is None:
+        show(
+            device_list(chosen), "`forerun devices NAME` shows one with its sources; `local` is this machine."
+        )
+    else:
+        show(*map(device_details, chosen))

@@ -1,0 +1,58 @@
+"""`--max-latency` and `--max-memory`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+from typer import BadParameter, Exit, Option
+
+from forerun import units
+from forerun.cli.output import say
+from forerun.errors import InputError
+
+if TYPE_CHECKING:
+    from forerun.estimate.prediction import Prediction
+
+
+def _with_reason(parse: Callable[[str], int]) -> Callable[[str], int]:
+    def parser(text: str) -> int:
+        try:
+            return parse(text)
+        except InputError as error:
+            raise BadParameter(str(error)) from None
+
+    return parser
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_latency: Annotated[
+        int | None,
+        Option(
+            metavar="5ms",
+            parser=_with_reason(units.parse_time_ns),
+            help="Exit 1 if the latency is over this.",
+        ),
+    ] = None
+    max_memory: Annotated[
+        int | None,
+        Option(
+            metavar="2GiB",
+            parser=_with_reason(units.parse_bytes),
+            help="Exit 1 if a device's peak is over this.",
+        ),
+    ] = None
+
+    def enforce(self, result: "Prediction") -> None:
+        breaches = []
+        if self.max_latency is not None and result.latency_ns > self.max_latency:
+            found, limit = units.format_time(result.latency_ns), units.format_time(self.max_latency)
+            breaches.append(f"the latency of {found} is over --max-latency {limit}")
+        for name, device in result.devices.items():
+            if self.max_memory is not None and device.peak_bytes > self.max_memory:
+                found, limit = units.format_bytes(device.peak_bytes), units.format_bytes(self.max_memory)
+                breaches.append(f"the peak memory of {found} on {name} is over --max-memory {limit}")
+        for breach in breaches:
+            say("failed", breach)
+        if breaches:
+            raise Exit(1)

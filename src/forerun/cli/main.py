@@ -1,0 +1,77 @@
+"""The `forerun` command."""
+
+import gc
+import io
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from forerun.cli import devices, predict
+from forerun.cli.options import spliced
+from forerun.cli.output import say
+from forerun.errors import InputError
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in (predict.predict, devices.devices):
+    app.command()(spliced(_command))
+
+
+@app.callback(invoke_without_command=True)
+def _start(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
+) -> None:
+    """Predict how a machine-learning model will run on your devices, before you run it."""
+    if version:
+        import forerun
+
+        print(f"forerun {forerun.__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+class _ToStandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say("warning" if record.levelno >= logging.WARNING else "forerun", record.getMessage())
+
+
+def run(arguments: Sequence[str]) -> int:
+    """The exit status: 0 done, 1 a limit or a check failed, 2 bad input."""
+    log, handler = logging.getLogger("forerun"), _ToStandardError()
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        return int(app(list(arguments), prog_name="forerun", standalone_mode=False) or 0)
+    except InputError as error:
+        say("error", str(error))
+    except typer.TyperException as error:
+        say("error", " ".join(error.format_message().split()))
+    finally:
+        log.removeHandler(handler)
+    return 2
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    # Importing numba makes so many objects that the default pace of collections costs a tenth of a second.
+    gc.set_threshold(200_000, 50, 100)
+    try:
+        status = run(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 0
+    gc.freeze()  # nor need they be collected on the way out
+    sys.exit(status)

@@ -1,0 +1,128 @@
+"""Flags that several commands share, declared once so that they mean the same everywhere."""
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, is_dataclass
+from functools import wraps
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+from typer import Argument, Option
+
+from forerun.errors import InputError
+
+if TYPE_CHECKING:
+    from forerun.api.loading import LoadOptions
+
+_Value = TypeVar("_Value")
+
+
+def _repeatable(flag: str, metavar: str, text: str) -> Any:
+    return Option(flag, metavar=metavar, help=f"{text} Repeatable.", show_default=False)
+
+
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="An .onnx file or a task graph (.json).", show_default=False)
+]
+On = Annotated[
+    str,
+    Option(metavar="TARGET", help="local, a device (h100-sxm), several (4xl4) or a cluster file (.toml)."),
+]
+Costs = Annotated[str, Option("--costs", metavar="COSTS", help="auto or roofline.")]
+Policy = Annotated[
+    str | None,
+    Option(
+        "--policy",
+        metavar="POLICY",
+        help="in-order, fifo, lifo, first-ready, composite or priority. Default: as the model's runtime does.",
+    ),
+]
+Threads = Annotated[
+    int | None,
+    Option(min=1, metavar="N", help="Threads for each op on this machine. Default: all cores."),
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON document, and nothing else.")]
+
+
+@dataclass(frozen=True)
+class Binding:
+    """The flags that settle what a model leaves open."""
+
+    dim: Annotated[list[str] | None, _repeatable("--dim", "NAME=N", "Bind a symbolic dimension.")] = None
+    shape: Annotated[
+        list[str] | None,
+        _repeatable(
+            "--shape", "TENSOR=1,3,224,224", "Give the shape of an input, or of a data-dependent tensor."
+        ),
+    ] = None
+    feed: Annotated[list[str] | None, _repeatable("--feed", "TENSOR", "Take this tensor as given.")] = None
+    fetch: Annotated[
+        list[str] | None, _repeatable("--fetch", "TENSOR", "Run only what this tensor needs.")
+    ] = None
+    branch: Annotated[
+        list[str] | None, _repeatable("--branch", "NODE=then|else", "Choose the branch of a conditional.")
+    ] = None
+    trips: Annotated[list[str] | None, _repeatable("--trips", "NODE=N", "Say how often a loop runs.")] = None
+
+    def options(self) -> "LoadOptions":
+        return {
+            "dims": assignments("--dim", self.dim, int, "seq=128"),
+            "shapes": assignments("--shape", self.shape, _shape, "input=1,3,224,224"),
+            "feeds": self.feed or (),
+            "fetches": self.fetch or (),
+            "branches": assignments("--branch", self.branch, _branch, "NODE=then or NODE=else"),
+            "trips": assignments("--trips", self.trips, int, "NODE=10"),
+        }
+
+
+def assignments(
+    flag: str, texts: Sequence[str] | None, parse: Callable[[str], _Value], example: str
+) -> dict[str, _Value]:
+    values: dict[str, _Value] = {}
+    for text in texts or ():
+        name, _, written = (part.strip() for part in text.rpartition("="))
+        try:
+            value = parse(written)
+        except (ValueError, KeyError):
+            name = ""
+        if not name or ("=" in name and flag == "--dim"):
+            raise InputError(
+                f'cannot read {flag} "{text}": write it like {flag} {example}, one name to a flag'
+            )
+        if values.setdefault(name, value) != value:
+            raise InputError(f'{flag} gives "{name}" two values')
+    return values
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    extents = text.strip("[]() ").removesuffix(",")
+    return tuple(map(int, re.split(r"\s*[,xX×]\s*|\s+", extents))) if extents else ()
+
+
+def _branch(text: str) -> bool:
+    return {"then": True, "true": True, "else": False, "false": False}[text.lower()]
+
+
+def spliced(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Show typer the fields of each dataclass parameter as flags, and hand the command the dataclass."""
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: p.annotation for name, p in parameters.items() if is_dataclass(p.annotation)
+    }
+    flat = [
+        flag.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for name, parameter in parameters.items()
+        for flag in (inspect.signature(groups[name]).parameters.values() if name in groups else [parameter])
+    ]
+
+    @wraps(command)
+    def call(**values: Any) -> Any:
+        for name, group in groups.items():
+            values[name] = group(
+                **{field: values.pop(field) for field in inspect.signature(group).parameters}
+            )
+        return command(**values)
+
+    vars(call)["__signature__"] = inspect.Signature(flat)
+    call.__annotations__ = {flag.name: flag.annotation for flag in flat}
+    return call

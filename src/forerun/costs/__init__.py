@@ -1,0 +1,1 @@
+"""Cost models: from an op and a device to nanoseconds."""

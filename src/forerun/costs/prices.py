@@ -1,0 +1,122 @@
+"""The costs of all of a graph's ops on all of a cluster's devices."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.compiled import Flags, Int64s
+from forerun.costs.model import Basis, CostModel, Costs
+from forerun.errors import InputError
+from forerun.graph.graph import Graph
+from forerun.graph.work import Given
+from forerun.hardware.cluster import Cluster
+
+BASES: tuple[Basis, ...] = get_args(Basis)
+_MOST_NS = 2**62 - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Prices:
+    """Arrays by [op of the graph, device], for one repeat. `execution_ns` is -1 where an op cannot run."""
+
+    graph: Graph
+    execution_ns: Int64s
+    compute_ns: Int64s
+    memory_ns: Int64s
+    basis: NDArray[np.int8]
+    """An index into BASES."""
+    inaccurate: Flags
+    unknown_shapes: Flags
+    no_rule: Flags
+    refusals: dict[tuple[int, int], InputError]
+    """Why the cost model could not price an op on a device. It matters only if the op is placed there."""
+
+    @classmethod
+    def blank(cls, graph: Graph, devices: int) -> "Prices":
+        shape = (len(graph.ops), devices)
+        execution_ns, compute_ns, memory_ns = np.zeros((3, *shape), np.int64)
+        inaccurate, unknown_shapes, no_rule = np.zeros((3, *shape), np.bool_)
+        basis = np.full(shape, BASES.index("given"), np.int8)
+        return cls(graph, execution_ns, compute_ns, memory_ns, basis, inaccurate, unknown_shapes, no_rule, {})
+
+    def enter(self, op: int, devices: list[int], costs: Costs) -> None:
+        if not 0 <= costs.execution_ns < _MOST_NS:
+            raise self.out_of_range(op)
+        for device in devices:
+            cell = op, device
+            self.execution_ns[cell] = costs.execution_ns
+            self.compute_ns[cell], self.memory_ns[cell] = costs.compute_ns, costs.memory_ns
+            self.basis[cell], self.inaccurate[cell] = BASES.index(costs.basis), costs.inaccurate
+            self.unknown_shapes[cell], self.no_rule[cell] = (
+                costs.ops_with_unknown_shapes,
+                costs.ops_without_rule,
+            )
+
+    def durations(self) -> Int64s:
+        """By [node, device], all repeats included."""
+        graph = self.graph
+        duration_ns: Int64s = self.execution_ns[graph.op_index]
+        looped = np.flatnonzero(graph.repeats > 1)
+        once, repeats = duration_ns[looped], graph.repeats[looped, None]
+        for node in looped[(once >= _MOST_NS / repeats).any(axis=1)][:1].tolist():
+            raise self.out_of_range(graph.op_index[node])
+        duration_ns[looped] = np.where(once < 0, once, once * repeats)
+        return duration_ns
+
+    def out_of_range(self, op: int) -> InputError:
+        node = self.graph.names[int((self.graph.op_index == op).argmax())]
+        return InputError(f'the time of "{node}" is negative or beyond int64 nanoseconds (at most 146 years)')
+
+
+def price_graph(graph: Graph, cluster: Cluster, model: CostModel) -> Prices:
+    prices = Prices.blank(graph, len(cluster.devices))
+    alike = _alike(cluster)
+    chosen_keys: dict[tuple[str, ...], list[str | None]] = {}
+    for index, op in enumerate(graph.ops):
+        if not isinstance(op.work, Given):
+            for devices in alike:
+                try:
+                    costs = model.price(op, cluster.devices[devices[0]])
+                except InputError as refusal:
+                    prices.execution_ns[index, devices] = -1
+                    prices.refusals.update({(index, device): refusal for device in devices})
+                else:
+                    prices.enter(index, devices, costs)
+            continue
+        given = op.work.time_ns
+        times = given.values() if isinstance(given, Mapping) else (given,)
+        if not all(0 <= time_ns < _MOST_NS for time_ns in times):
+            raise prices.out_of_range(index)
+        if isinstance(given, Mapping):
+            keys = tuple(given)
+            if keys not in chosen_keys:
+                chosen_keys[keys] = _key_by_device(keys, cluster)
+            prices.execution_ns[index] = [-1 if key is None else given[key] for key in chosen_keys[keys]]
+        else:
+            prices.execution_ns[index] = given
+    return prices
+
+
+def _alike(cluster: Cluster) -> list[list[int]]:
+    """Devices that differ in name alone are priced together."""
+    classes: dict[str, list[int]] = {}
+    for index, device in enumerate(cluster.devices):
+        classes.setdefault(repr(replace(device, name="")), []).append(index)
+    return list(classes.values())
+
+
+def _key_by_device(keys: tuple[str, ...], cluster: Cluster) -> list[str | None]:
+    """The key that each device takes its time from: its name, else its set of copies, else its kind."""
+    chosen: list[str | None] = []
+    for index, device in enumerate(cluster.devices):
+        fitting = [key for key in keys if index in cluster.matching(key) or _is(key, device.kind)]
+        fitting.sort(key=lambda key: (not _is(key, device.name), _is(key, device.kind)))
+        chosen.append(fitting[0] if fitting else None)
+    return chosen
+
+
+def _is(key: str, label: str) -> bool:
+    return key.strip().casefold() == label.casefold()

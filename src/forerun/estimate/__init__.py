@@ -1,0 +1,1 @@
+"""Estimators, and the `Prediction` that they give."""

@@ -1,0 +1,23 @@
+"""From what `--costs` says to a cost model."""
+
+from importlib.metadata import entry_points
+
+from forerun.costs.model import CostModel
+from forerun.costs.roofline import Roofline
+from forerun.errors import InputError, suggest
+
+_BUILT_IN = {"auto": Roofline, "roofline": Roofline}
+
+
+def cost_model(costs: str | CostModel) -> CostModel:
+    """Other packages add names in the entry-point group "forerun.costs"."""
+    if isinstance(costs, CostModel):
+        return costs
+    name = costs.strip().lower()
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]()
+    plugins = entry_points(group="forerun.costs")
+    if name not in plugins.names:
+        raise InputError(f'unknown costs "{costs}"{suggest(name, [*_BUILT_IN, *plugins.names])}')
+    model: CostModel = plugins[name].load()()
+    return model

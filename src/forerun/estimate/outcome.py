@@ -1,0 +1,85 @@
+"""A timeline together with the prices behind it, read by node of the graph."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.compiled import Flags, Indices, Int64s
+from forerun.costs.prices import BASES, Prices
+from forerun.estimate.results import Bound
+from forerun.graph.graph import Graph
+from forerun.schedule.timeline import Timeline
+from forerun.schedule.wiring import per_op
+
+BOUNDS: tuple[Bound | None, ...] = (None, "compute", "memory", "launch")
+
+_Scalar = TypeVar("_Scalar", bound=np.generic)
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """Unlike a timeline's, these arrays have an entry for every node of the graph, folded ones too."""
+
+    timeline: Timeline
+    prices: Prices
+    placement: Indices
+
+    @property
+    def graph(self) -> Graph:
+        return self.timeline.program.graph
+
+    def placed(self, table: NDArray[_Scalar]) -> NDArray[_Scalar]:
+        """From a table of `prices`, each node's entry for its own device."""
+        return table[self.graph.op_index, self.placement]
+
+    def spread(self, by_step: Int64s, fill: int = 0) -> Int64s:
+        """From an array over the timeline's steps, with `fill` for the nodes that do not run."""
+        nodes = self.timeline.program.nodes
+        by_node = np.full(len(self.graph), fill, np.int64)
+        by_node[nodes] = by_step[: len(nodes)]
+        return by_node
+
+    @cached_property
+    def listed(self) -> Flags:
+        """Whether the model's own file has the node."""
+        return per_op(self.graph, lambda op: not op.implicit)
+
+    @cached_property
+    def duration_ns(self) -> Int64s:
+        return self.spread(self.timeline.end_ns - self.timeline.start_ns)
+
+    @cached_property
+    def bound(self) -> Int64s:
+        """An index into BOUNDS: the largest part of each node's time."""
+        compute_ns, memory_ns = self.placed(self.prices.compute_ns), self.placed(self.prices.memory_ns)
+        larger = np.maximum(compute_ns, memory_ns)
+        bound = np.where(compute_ns >= memory_ns, 1, 2)
+        bound[self.placed(self.prices.execution_ns) - larger > larger] = 3
+        bound[(self.duration_ns == 0) | (self.placed(self.prices.basis) == BASES.index("given"))] = 0
+        return bound
+
+    def share(self, chosen: Flags) -> float:
+        """Of the time of all nodes."""
+        total = self.duration_ns.sum(dtype=np.float64)
+        return float(self.duration_ns[chosen].sum(dtype=np.float64) / total) if total else 0.0
+
+    @cached_property
+    def step_names(self) -> list[str]:
+        program, run, hops = self.timeline.program, self.timeline.run, self.timeline.hops
+        ends = zip(
+            *(column[:hops].tolist() for column in (run.hop_tensor, run.hop_source, run.hop_target)),
+            strict=True,
+        )
+        return program.names + [
+            program.hop_name(tensor, source, target, receive=bool(hop & program.machine.receives))
+            for hop, (tensor, source, target) in enumerate(ends)
+        ]
+
+    @cached_property
+    def step_listed(self) -> Flags:
+        return np.concatenate(
+            (self.listed[self.timeline.program.nodes], np.ones(self.timeline.hops, np.bool_))
+        )

@@ -1,0 +1,108 @@
+"""The plain records that a prediction is made of. Their fields are the keys of its JSON."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from forerun.costs.model import Basis
+
+Bound = Literal["compute", "memory", "launch"]
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The model as written, cut to its fetches, whatever the device."""
+
+    ops: int
+    flops: int
+    matrix_flops: int
+    parameters: int
+    parameter_bytes: int
+
+
+@dataclass(frozen=True)
+class OutputResult:
+    name: str
+    shape: tuple[int | None, ...] | None
+    dtype: str
+    bytes: int
+    freed_ns: int | None
+    """When its memory is released; None if it is there to the end."""
+
+
+@dataclass(frozen=True)
+class NodeResult:
+    """A node or a transfer. The earliest and latest start assume unlimited slots and links."""
+
+    name: str
+    op: str
+    layer: str
+    device: str
+    ready_ns: int
+    start_ns: int
+    end_ns: int
+    earliest_start_ns: int
+    latest_start_ns: int
+    slack_ns: int
+    flops: int
+    matrix_flops: int
+    bytes: int
+    formula: str
+    repeats: int
+    basis: Basis
+    bound: Bound | None
+    folded: bool
+    """Worked out before the run, so that it takes no time."""
+    inputs: tuple[str, ...]
+    """The nodes and transfers that it waits for."""
+    outputs: tuple[OutputResult, ...]
+
+
+@dataclass(frozen=True)
+class LiveTensor:
+    name: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class DeviceResult:
+    busy_ns: int
+    peak_bytes: int
+    persistent_bytes: int
+    fits: bool
+    capacity_bytes: int | None
+    reserved_bytes: int
+    """The runtime's own share of the capacity; `fits` allows for it, and `peak_bytes` leaves it out."""
+    peak_node: str | None
+    """What starts as the peak is reached."""
+    live_at_peak: tuple[LiveTensor, ...]
+    """Largest first; with `persistent_bytes` they add up to `peak_bytes`."""
+    time_by_op_ns: dict[str, int]
+    order: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class LinkResult:
+    busy_ns: int
+    bytes: int
+    transfers: int
+
+
+@dataclass(frozen=True)
+class Share:
+    """The nodes of one op type or one layer, added up."""
+
+    name: str
+    nodes: int
+    time_ns: int
+    flops: int
+    bound: Bound | None
+    """What limits most of that time."""
+
+
+def plain(value: Any) -> Any:
+    """Records as dictionaries and tuples as lists, ready for JSON."""
+    if isinstance(value, str | int | float) or value is None:
+        return value
+    if isinstance(value, tuple | list):
+        return [plain(item) for item in value]
+    return {key: plain(item) for key, item in (value if isinstance(value, dict) else vars(value)).items()}

@@ -1,0 +1,47 @@
+"""From a path or a live object to the reader of its format."""
+
+from importlib import import_module
+from os import PathLike
+from pathlib import Path
+
+from forerun.errors import InputError, suggest
+from forerun.files import about
+from forerun.graph.workload import Model
+
+# Each module has `read(source) -> Model`, and is imported only when it is needed.
+_BY_SUFFIX = {".onnx": "onnx", ".json": "tasks"}
+_BY_CLASS = {"ModelProto": "onnx"}
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def open_model(source: object) -> Model:
+    if not isinstance(source, str | PathLike):
+        for base in type(source).__mro__:
+            if base.__name__ in _BY_CLASS:
+                return _read(_BY_CLASS[base.__name__], source)
+        raise InputError(f"cannot load a {type(source).__name__}: expected a path or {', '.join(_BY_CLASS)}")
+    path = Path(source).expanduser()
+    with about(path):
+        return _read(_format_of(path), path)
+
+
+def _format_of(path: Path) -> str:
+    if not path.exists():
+        beside = [entry.name for entry in path.parent.glob(f"*{path.suffix}")] if path.suffix else []
+        raise InputError(f"no such file{suggest(path.name, beside, or_list=False)}")
+    if not path.is_file():
+        raise InputError("this is not a file; give the model's own file")
+    with path.open("rb") as file:
+        start = file.read(len(_LFS_POINTER))
+    if not start:
+        raise InputError("the file is empty")
+    if start == _LFS_POINTER:
+        raise InputError("this is a Git LFS pointer, not the model; fetch the real file with `git lfs pull`")
+    if path.suffix.lower() not in _BY_SUFFIX:
+        raise InputError(f"not a format that forerun reads; it reads {', '.join(_BY_SUFFIX)}")
+    return _BY_SUFFIX[path.suffix.lower()]
+
+
+def _read(reader: str, source: object) -> Model:
+    model: Model = import_module(f"forerun.formats.{reader}").read(source)
+    return model

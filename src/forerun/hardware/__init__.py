@@ -1,0 +1,1 @@
+"""Devices, the links between them, and which node goes where."""

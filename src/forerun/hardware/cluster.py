@@ -1,0 +1,154 @@
+"""Devices and links. A field is needed only when something reads it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+from typing import Literal
+
+from forerun.errors import InputError, suggest
+
+MAX_DEVICES = 256
+MAX_SLOTS = 4096
+ANY = "*"
+
+
+def _check_rate(owner: str, name: str, rate: float | None) -> None:
+    if rate is not None and not 0 < rate < math.inf:
+        raise InputError(f"{owner}: {name} must be above zero, not {rate:g}")
+
+
+def _check_amount(owner: str, name: str, amount: int) -> None:
+    if not 0 <= amount < 2**62:
+        raise InputError(f"{owner}: {name} is negative or beyond the range of int64")
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    kind: str = ""
+    flops: Mapping[str, float] = field(default_factory=dict)
+    """Peak FLOP/s by element type."""
+    bandwidth: float | None = None
+    """Bytes a second, to and from its own memory."""
+    memory: int | None = None
+    """Bytes; None is no limit."""
+    reserved: int = 0
+    """Bytes of that which the runtime takes for itself."""
+    launch_ns: int = 0
+    slots: int = 1
+    """Ops that it runs at once."""
+    transfers: Literal["overlapped", "blocking"] = "overlapped"
+    cores: int | None = None
+    frequency: float | None = None
+    """Hertz."""
+    architecture: str | None = None
+    like: str | None = None
+    """The catalogue entry, or "local", that it started from."""
+
+    def __post_init__(self) -> None:
+        owner = f'device "{self.name}"'
+        for dtype, rate in self.flops.items():
+            _check_rate(owner, f"flops.{dtype}", rate)
+        for name in ("bandwidth", "memory", "slots", "cores", "frequency"):
+            _check_rate(owner, name, getattr(self, name))
+        _check_amount(owner, "launch", self.launch_ns)
+        _check_amount(owner, "reserved", self.reserved)
+        if self.slots > MAX_SLOTS:
+            raise InputError(f"{owner}: slots is over the limit of {MAX_SLOTS}")
+
+    def copies(self, count: int) -> list["Device"]:
+        if not 0 < count <= MAX_DEVICES:
+            raise InputError(f'the count of "{self.name}" must be from 1 to {MAX_DEVICES}, not {count}')
+        return [replace(self, name=f"{self.name}:{index}") for index in range(count)]
+
+    def holds(self, size: int) -> bool:
+        return self.memory is None or size + self.reserved <= self.memory
+
+
+@dataclass(frozen=True)
+class Link:
+    """Each end is a device, a set of copies, a kind or "*". Each pair that it joins has its own link."""
+
+    between: tuple[str, str] = (ANY, ANY)
+    bandwidth: float | None = None
+    """Bytes a second in each direction."""
+    latency_ns: int = 0
+    contention: bool = True
+    """Whether it carries one transfer at a time in each direction."""
+
+    def __post_init__(self) -> None:
+        owner = f"the link between {' and '.join(self.between)}"
+        _check_rate(owner, "bandwidth", self.bandwidth)
+        _check_amount(owner, "latency", self.latency_ns)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    devices: Sequence[Device]
+    links: Sequence[Link] = ()
+    _by_pair: dict[tuple[int, int], Link] = field(init=False, repr=False, compare=False)
+    _by_label: dict[str, list[int]] = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "devices", tuple(self.devices))
+        object.__setattr__(self, "links", tuple(self.links))
+        if not 0 < len(self.devices) <= MAX_DEVICES:
+            raise InputError(f"a cluster needs from 1 to {MAX_DEVICES} devices, not {len(self.devices)}")
+        object.__setattr__(self, "_by_label", self._labels())
+        object.__setattr__(self, "_by_pair", self._pairs())
+
+    @property
+    def names(self) -> list[str]:
+        return [device.name for device in self.devices]
+
+    def matching(self, label: str) -> list[int]:
+        """The devices that a label means: a name, a set of copies, a kind, or `kind:index`."""
+        return self._by_label.get(label.strip().casefold(), [])
+
+    def link(self, source: int, target: int) -> Link | None:
+        return self._by_pair.get((min(source, target), max(source, target)))
+
+    def _labels(self) -> dict[str, list[int]]:
+        kinds: dict[str, list[int]] = {}
+        copies: dict[str, list[int]] = {}
+        names: dict[str, list[int]] = {}
+        for index, device in enumerate(self.devices):
+            name = device.name.casefold()
+            if name in names:
+                raise InputError(f'two devices are named "{device.name}"')
+            names[name] = [index]
+            stem, _, number = name.rpartition(":")
+            if number.isdecimal():
+                copies.setdefault(stem, []).append(index)
+            kinds.setdefault(device.kind.casefold(), []).append(index)
+        kinds.pop("", None)
+        numbered = {f"{kind}:{i}": [index] for kind, found in kinds.items() for i, index in enumerate(found)}
+        return numbered | kinds | copies | names
+
+    def _pairs(self) -> dict[tuple[int, int], Link]:
+        """Of the links that join a pair, the one that joins the fewest pairs holds; "*" comes last."""
+        claims: dict[tuple[int, int], tuple[tuple[int, int], Link]] = {}
+        for link in self.links:
+            first, second = map(self._end, link.between)
+            pairs = {(min(a, b), max(a, b)) for a in first for b in second if a != b}
+            if not pairs and ANY not in link.between:
+                raise InputError(f'a link joins "{link.between[0]}" to itself')
+            breadth = (link.between.count(ANY), len(pairs))
+            for pair in pairs:
+                held = claims.get(pair)
+                if held and held[0] == breadth and replace(held[1], between=link.between) != link:
+                    raise InputError(f"two links join {self.names[pair[0]]} and {self.names[pair[1]]}")
+                if not held or breadth < held[0]:
+                    claims[pair] = breadth, link
+        return {pair: link for pair, (_, link) in claims.items()}
+
+    def _end(self, label: str) -> Sequence[int]:
+        if label == ANY:
+            return range(len(self.devices))
+        if not (found := self.matching(label)):
+            raise InputError(f'a link names an unknown device "{label}"{suggest(label, self.names)}')
+        return found
+
+    def unlinked(self) -> list[tuple[int, int]]:
+        return [pair for pair in combinations(range(len(self.devices)), 2) if pair not in self._by_pair]

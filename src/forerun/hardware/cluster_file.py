@@ -1,0 +1,136 @@
+"""Cluster files (TOML)."""
+
+import re
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from forerun import units
+from forerun.errors import InputError, suggest
+from forerun.files import about, read_text
+from forerun.hardware.cluster import ANY, Cluster, Device, Link
+from forerun.hardware.named import named_device, with_catalogue_links
+from forerun.validation import check_version, explain, fold_keys
+
+_VERSION = 1
+_MOST_BYTES = 16 << 20
+_RATE_TYPES = (
+    "float64",
+    "float32",
+    "tf32",
+    "float16",
+    "bfloat16",
+    "float8",
+    "float4",
+    "int8",
+    "int4",
+    "int32",
+)
+_RATE_SPELLINGS = {"double": "float64", "float": "float32", "half": "float16", "bf16": "bfloat16"}
+
+
+def _rates(value: Any) -> dict[str, float]:
+    rates: dict[str, float] = {}
+    for key, rate in (fold_keys(value) if isinstance(value, dict) else {"float32": value}).items():
+        dtype = _RATE_SPELLINGS.get(key) or re.sub(r"^fp?(?=\d)", "float", key)
+        if dtype not in _RATE_TYPES:
+            raise InputError(f'unknown element type "{key}"{suggest(key, _RATE_TYPES)}')
+        if dtype in rates:
+            raise InputError(f'"{dtype}" is given twice')
+        rates[dtype] = units.parse_flops(rate)
+    return rates
+
+
+def _ends(value: Any) -> tuple[str, str]:
+    ends = [str(end).strip() for end in (value if isinstance(value, list) else [value])]
+    if ends == [ANY]:
+        return ANY, ANY
+    if len(ends) != 2:
+        raise InputError('expected two devices, as in ["gpu:0", "gpu:1"], or "*"')
+    return ends[0], ends[1]
+
+
+_Word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+_Bandwidth = Annotated[float, BeforeValidator(units.parse_bandwidth)]
+_Bytes = Annotated[int, BeforeValidator(units.parse_bytes)]
+_Nanoseconds = Annotated[int, BeforeValidator(units.parse_time_ns)]
+# [device] for [[device]] is a common slip, and can mean only one thing.
+_OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, dict) else value)
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fold(cls, table: Any) -> Any:
+        return fold_keys(table)
+
+
+class _DeviceTable(_Table):
+    name: str | None = Field(None, min_length=1)
+    like: str | None = None
+    count: int | None = None
+    kind: Annotated[str, _Word] | None = None
+    flops: Annotated[dict[str, float], BeforeValidator(_rates)] = {}
+    bandwidth: _Bandwidth | None = None
+    memory: _Bytes | None = None
+    reserved: _Bytes | None = None
+    launch_ns: _Nanoseconds | None = Field(None, alias="launch")
+    slots: int | None = None
+    transfers: Annotated[Literal["overlapped", "blocking"], _Word] | None = None
+    cores: int | None = None
+    frequency: Annotated[float, BeforeValidator(units.parse_hertz)] | None = None
+    architecture: str | None = None
+
+    def devices(self, threads: int | None) -> list[Device]:
+        if self.like:
+            base = named_device(self.like, threads)
+        elif self.name:
+            base = Device(self.name)
+        else:
+            raise InputError('a device needs a "name", or a catalogue entry that it is "like"')
+        given = {key: value for key, value in self if value is not None and key not in ("like", "count")}
+        device = replace(base, **given | {"flops": {**base.flops, **self.flops}})
+        return [device] if self.count is None else device.copies(self.count)
+
+
+class _LinkTable(_Table):
+    between: Annotated[tuple[str, str], BeforeValidator(_ends)]
+    bandwidth: _Bandwidth | None = None
+    latency_ns: _Nanoseconds = Field(0, alias="latency")
+    contention: bool = True
+
+
+class _File(_Table):
+    version: Any = _VERSION
+    device: Annotated[list[_DeviceTable], _OneOrMore]
+    link: Annotated[list[_LinkTable], _OneOrMore] = []
+
+
+_KEYS = [
+    field.alias or key
+    for table in (_File, _DeviceTable, _LinkTable)
+    for key, field in table.model_fields.items()
+]
+
+
+def read_cluster(path: Path, threads: int | None = None) -> Cluster:
+    with about(path):
+        try:
+            document = tomllib.loads(read_text(path, _MOST_BYTES))
+            check_version(fold_keys(document).get("version", _VERSION), _VERSION)
+            file = _File.model_validate(document)
+        except tomllib.TOMLDecodeError as error:
+            raise InputError(
+                f'not valid TOML: {error}; text and units need straight quotes, as in "8 GB"'
+            ) from None
+        except RecursionError:
+            raise InputError("the file is nested too deeply") from None
+        except ValidationError as error:
+            raise explain(error, document, _KEYS) from None
+        devices = [device for table in file.device for device in table.devices(threads)]
+        return with_catalogue_links(Cluster(devices, [Link(**dict(table)) for table in file.link]))

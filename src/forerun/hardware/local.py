@@ -1,0 +1,117 @@
+"""This machine as a device, from a short probe whose result is cached."""
+
+import json
+import logging
+import os
+import platform
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+
+from forerun.errors import InputError
+from forerun.files import home, write_atomically
+from forerun.hardware.cluster import Device
+
+LOCAL = "local"
+_VERSION = 1
+_SECONDS_PER_RATE = 0.3
+_STREAMED_BYTES = 128 << 20  # read plus written; more than most caches hold
+_LAUNCH_NS = 1600  # what ONNX Runtime takes to dispatch one op
+
+
+class _Rates(NamedTuple):
+    core_float32: float
+    core_float64: float
+    core_bandwidth: float
+    total_bandwidth: float
+
+
+@cache
+def processor_name() -> str:
+    with suppress(OSError), Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def core_count() -> int:
+    """The physical cores that this process may use."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def local_device(threads: int | None = None) -> Device:
+    """The processor, with `threads` of its cores working on each op; all of them by default."""
+    if threads is not None and threads < 1:
+        raise InputError(f"threads must be at least 1, not {threads}")
+    cores = min(threads or core_count(), core_count())
+    rates = _cached_rates()
+    frequency = psutil.cpu_freq() if hasattr(psutil, "cpu_freq") else None
+    return Device(
+        LOCAL,
+        kind="cpu",
+        flops={"float32": rates.core_float32 * cores, "float64": rates.core_float64 * cores},
+        bandwidth=min(rates.core_bandwidth * cores, max(rates.total_bandwidth, rates.core_bandwidth)),
+        memory=psutil.virtual_memory().total,
+        launch_ns=_LAUNCH_NS,
+        cores=cores,
+        frequency=(frequency and round(frequency.max or frequency.current) * 1e6) or None,
+        like=LOCAL,
+    )
+
+
+def _cached_rates() -> _Rates:
+    path = home() / "local.json"
+    identity = {"version": _VERSION, "processor": processor_name(), "cores": core_count()}
+    with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged cache is only a miss
+        stored = json.loads(path.read_bytes())
+        if stored["machine"] == identity and all(rate > 0 for rate in stored["rates"].values()):
+            return _Rates(**stored["rates"])
+    log = logging.getLogger("forerun")
+    log.info("probing this machine's rates (once, about two seconds)")
+    rates = _probe()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, json.dumps({"machine": identity, "rates": rates._asdict()}, indent=1))
+    except (OSError, InputError):
+        log.warning(
+            "cannot keep the probe's result in %s; set FORERUN_HOME to a writable folder", path.parent
+        )
+    return rates
+
+
+def _probe() -> _Rates:
+    from threadpoolctl import threadpool_limits
+
+    with threadpool_limits(1):
+        return _Rates(
+            _product_rate("float32"), _product_rate("float64"), _copy_rate(1), _copy_rate(core_count())
+        )
+
+
+def _product_rate(dtype: str, size: int = 512) -> float:
+    square, product = np.ones((size, size), dtype), np.empty((size, size), dtype)
+    return 2 * size**3 / _best_seconds(lambda: np.matmul(square, square, out=product))
+
+
+def _copy_rate(threads: int) -> float:
+    sources, targets = np.ones((2, threads, _STREAMED_BYTES // 8 // threads), np.float32)
+    with ThreadPoolExecutor(threads) as pool:
+        return _STREAMED_BYTES / _best_seconds(lambda: list(pool.map(np.negative, sources, targets)))
+
+
+def _best_seconds(work: Callable[[], object]) -> float:
+    """The fastest of many runs, since a peak is wanted and other programs can only slow it."""
+    best, deadline = float("inf"), time.perf_counter() + _SECONDS_PER_RATE
+    while (start := time.perf_counter()) < deadline or best == float("inf"):
+        work()
+        best = min(best, time.perf_counter() - start)
+    return best

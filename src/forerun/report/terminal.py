@@ -1,0 +1,50 @@
+"""Writing to a terminal, where a name from a model must stay text."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+_WIDTH_OF_A_PIPE = 120
+
+
+def printable(text: str) -> str:
+    """Escape sequences, line breaks and direction overrides are shown rather than obeyed."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def literal(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def shortened(name: str, most: int = 48) -> str:
+    """The end of a scoped name tells it from its neighbours."""
+    return name if len(name) <= most else "..." + name[3 - most :]
+
+
+def table(
+    headings: Sequence[str], rows: Iterable[Sequence[str | Text]], *, left: Sequence[int] = (0,)
+) -> Table:
+    """Columns not in `left` are aligned to the right. Without headings it is a list of labelled lines."""
+    grid = Table(box=None, pad_edge=False, show_header=bool(headings), header_style="bold")
+    for column, heading in enumerate(headings):
+        grid.add_column(literal(heading), justify="left" if column in left else "right", overflow="fold")
+    if not headings:
+        grid.add_column(style="bold", no_wrap=True)
+        grid.add_column(overflow="fold")
+    for row in rows:
+        grid.add_row(*(literal(cell) if isinstance(cell, str) else cell for cell in row))
+    return grid
+
+
+def show(*blocks: RenderableType) -> None:
+    """Print blocks with an empty line between them."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = _WIDTH_OF_A_PIPE
+    with console.capture() as captured:
+        for block in blocks:
+            console.print(block)
+            console.print()
+    print("\n".join(line.rstrip() for line in captured.get().rstrip().splitlines()))

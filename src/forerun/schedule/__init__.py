@@ -1,0 +1,1 @@
+"""The simulator: a graph lowered to arrays, and the compiled kernels that run it."""

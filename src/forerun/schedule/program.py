@@ -1,0 +1,115 @@
+"""A graph and a cluster lowered to arrays, ready to be simulated under any placement."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from forerun.compiled import Indices, Int64s
+from forerun.graph.graph import CONTROL, Graph, Port
+from forerun.hardware.cluster import Cluster
+from forerun.schedule.machine import Machine, machine_of
+from forerun.schedule.residents import Residents, find_residents, running_nodes
+from forerun.schedule.stepper import Ties
+from forerun.schedule.wiring import GrapplerConventions, Storage, Wiring, per_op, wire
+
+CANNOT_RUN = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Its nodes are those of the graph that run; transfers follow from a placement."""
+
+    graph: Graph
+    cluster: Cluster
+    nodes: Indices
+    """The position of each in the graph."""
+    duration_ns: Int64s
+    """By [node, device], all repeats included; CANNOT_RUN where the node has no time."""
+    wiring: Wiring
+    storage: Storage
+    residents: Residents
+    machine: Machine
+    conventions: GrapplerConventions | None
+
+    def durations(self, placement: Indices) -> Int64s:
+        return self.duration_ns[np.arange(len(placement)), placement]
+
+    @cached_property
+    def names(self) -> list[str]:
+        names = self.graph.names
+        return [names[node] for node in self.nodes.tolist()]
+
+    def tensor_port(self, tensor: int) -> Port:
+        """A tensor of the program, as the graph knows it."""
+        return Port(int(self.nodes[self.wiring.tensor_node[tensor]]), int(self.storage.port[tensor]))
+
+    def link_name(self, source: int, target: int) -> str:
+        if self.conventions:
+            return f"Channel_from_{self._plain_names[source]}_to_{self._plain_names[target]}"
+        return f"{self.cluster.devices[source].name} -> {self.cluster.devices[target].name}"
+
+    def hop_name(self, tensor: int, source: int, target: int, receive: bool) -> str:
+        if not self.conventions:
+            return (
+                f"{self.graph.tensor_name(self.tensor_port(tensor))} -> {self.cluster.devices[target].name}"
+            )
+        stem = _hop_stem(self.names[self.wiring.tensor_node[tensor]], self.storage.port[tensor])
+        if receive:
+            return f"Recv_{stem}_on_{self._plain_names[target]}"
+        return f"Send_{stem}_from_{self._plain_names[source]}_to_{self._plain_names[target]}"
+
+    @cached_property
+    def _plain_names(self) -> list[str]:
+        return [name.replace(":", "_") for name in self.cluster.names]
+
+    @cached_property
+    def ties(self) -> Ties:
+        """Transfers go before nodes; under Grappler's conventions they have names, and compete by them."""
+        nodes, tensors = len(self.nodes), len(self.storage.port)
+        names = self.names
+        if self.conventions and len(self.cluster.devices) > 1:
+            ports = zip(self.wiring.tensor_node.tolist(), self.storage.port.tolist(), strict=True)
+            stems = [_hop_stem(names[node], port) for node, port in ports]
+            names = names + [f"Send_{stem}_from_" for stem in stems] + [f"Recv_{stem}_on_" for stem in stems]
+        ranks = _ranks(names)
+        hop = ranks[nodes:] if len(ranks) > nodes else np.tile(np.arange(-tensors, 0), 2)
+        merges = per_op(self.graph, lambda op: op.domain == "tensorflow" and op.type in ("Merge", "RefMerge"))
+        return Ties(ranks[:nodes], hop.reshape(2, tensors), _ranks(self._plain_names), merges[self.nodes])
+
+
+def _hop_stem(node: str, port: int) -> str:
+    return f"{node}_{'minus1' if port == CONTROL else port}"
+
+
+def _ranks(names: Sequence[str]) -> Int64s:
+    ranks = np.empty(len(names), np.int64)
+    ranks[sorted(range(len(names)), key=names.__getitem__)] = np.arange(len(names))
+    return ranks
+
+
+def lower(
+    graph: Graph,
+    fetches: Sequence[Port],
+    cluster: Cluster,
+    duration_ns: Int64s,
+    *,
+    conventions: GrapplerConventions | None = None,
+    fold: bool = True,
+) -> Program:
+    """The graph must be cut to its fetches. `duration_ns` is by [node of the graph, device]."""
+    runs = running_nodes(graph) if fold and not conventions else np.ones(len(graph), np.bool_)
+    nodes = np.flatnonzero(runs).astype(np.int32)
+    wiring, storage = wire(graph, fetches, runs, conventions)
+    return Program(
+        graph=graph,
+        cluster=cluster,
+        nodes=nodes,
+        duration_ns=duration_ns if runs.all() else duration_ns[nodes],
+        wiring=wiring,
+        storage=storage,
+        residents=find_residents(graph, runs, conventions.is_persistent if conventions else None),
+        machine=machine_of(cluster, conventions),
+        conventions=conventions,
+    )

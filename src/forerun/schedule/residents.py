@@ -1,0 +1,111 @@
+"""What is in memory for the whole run: weights, what folds into them, and the caller's inputs.
+
+A resident is on every device that has one of its holders, and is never transferred.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from forerun.compiled import Flags, Indices, Int64s, kernel
+from forerun.errors import InputError
+from forerun.graph.graph import CONTROL, Graph
+from forerun.graph.op import Op
+from forerun.graph.walks import offsets, owners
+from forerun.graph.work import Constant, Free, Given, Input, View, Weight
+from forerun.schedule.wiring import MOST_BYTES, output_bytes, per_op
+
+# Shapes, axes and scalars this small are arguments of kernels rather than tensors in device memory.
+_IMMEDIATE_BYTES = 512
+# A transposed or dequantised weight (values, scale, zero point) is counted as it is stored.
+# What is computed from more weights than that is a new tensor.
+_MOST_SOURCES = 3
+
+
+class Residents(NamedTuple):
+    node: Indices
+    """Its position in the graph."""
+    bytes: Int64s
+    is_input: Flags
+    holder_start: Indices
+    holder_node: Indices
+
+
+def running_nodes(graph: Graph) -> Flags:
+    """False for inputs, weights and all that can be worked out before the run."""
+    stored = per_op(graph, lambda op: isinstance(op.work, Free) and not isinstance(op.work, View))
+    if not stored.any():
+        return ~stored
+    foldable = per_op(graph, lambda op: not op.stateful and not isinstance(op.work, Input | Given))
+    constant = stored & foldable
+    _fold(graph.input_start, graph.input_node, graph.input_port, foldable, constant)
+    return ~(stored | constant)
+
+
+@kernel
+def _fold(start: Indices, source: Indices, port: Indices, foldable: Flags, constant: Flags) -> None:
+    for node in range(len(constant)):
+        if constant[node] or not foldable[node]:
+            continue
+        for edge in range(start[node], start[node + 1]):
+            if port[edge] != CONTROL:
+                constant[node] = constant[source[edge]]
+                if not constant[node]:
+                    break
+
+
+def find_residents(graph: Graph, runs: Flags, is_persistent: Callable[[Op], bool] | None) -> Residents:
+    made = np.diff(np.concatenate(([0], np.cumsum(output_bytes(graph))))[graph.output_start])
+    is_input = per_op(graph, lambda op: isinstance(op.work, Input)) & ~runs
+    own = np.array([min(op.persistent_bytes, MOST_BYTES) for op in graph.ops], np.int64)[graph.op_index]
+    if own.sum(dtype=np.float64) >= MOST_BYTES:
+        raise InputError("the persistent bytes are beyond the range of int64")
+    if is_persistent:
+        own += made * per_op(graph, is_persistent)
+    size = np.where(runs, own, made)
+
+    stands_for = _stored_forms(graph, runs, made)
+    readers = owners(graph.input_start)
+    edges = np.flatnonzero(runs[readers] & ~runs[graph.input_node] & (graph.input_port != CONTROL))
+    reads = zip(graph.input_node[edges].tolist(), readers[edges].tolist(), strict=True)
+    shared = [(resident, reader) for source, reader in reads for resident in stands_for[source]]
+    private = np.flatnonzero(runs & (own > 0))
+    pairs = np.concatenate((np.array(shared, np.int64).reshape(-1, 2), np.stack((private, private), axis=1)))
+    pairs = pairs[np.argsort(pairs[:, 0], kind="stable")]
+    nodes, counts = np.unique(pairs[:, 0], return_counts=True)
+    holders = (np.cumsum(runs) - 1)[pairs[:, 1]].astype(np.int32)
+    return Residents(nodes.astype(np.int32), size[nodes], is_input[nodes], offsets(counts), holders)
+
+
+def _stored_forms(graph: Graph, runs: Flags, made: Int64s) -> dict[int, frozenset[int]]:
+    """For each node that does not run, the nodes whose outputs are really kept for it."""
+    weights: dict[int, frozenset[int]] = {}
+    forms: dict[int, frozenset[int]] = {}
+    for node in np.flatnonzero(~runs).tolist():
+        work, itself = graph.op_at(node).work, frozenset([node])
+        if isinstance(work, Weight | Input):
+            weights[node] = forms[node] = itself
+            continue
+        inputs = [] if isinstance(work, Constant) else graph.inputs_at(node)
+        sources = frozenset[int]().union(*(weights[source] for source, port in inputs if port != CONTROL))
+        weights[node] = sources if len(sources) <= _MOST_SOURCES else itself
+        forms[node] = weights[node] or (itself if made[node] > _IMMEDIATE_BYTES else frozenset())
+    return forms
+
+
+def resident_bytes(residents: Residents, placement: Indices, devices: int) -> tuple[Int64s, Int64s]:
+    """Per device: the persistent bytes, and those of the caller's inputs."""
+    totals = np.zeros((2, devices), np.int64)
+    _add_up(residents, placement, np.full(devices, -1, np.int32), totals)
+    return totals[0], totals[1]
+
+
+@kernel
+def _add_up(residents: Residents, placement: Indices, last_counted: Indices, totals: Int64s) -> None:
+    for resident in range(len(residents.node)):
+        for entry in range(residents.holder_start[resident], residents.holder_start[resident + 1]):
+            device = placement[residents.holder_node[entry]]
+            if last_counted[device] != resident:
+                last_counted[device] = resident
+                totals[1 if residents.is_input[resident] else 0, device] += residents.bytes[resident]

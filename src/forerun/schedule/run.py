@@ -1,0 +1,165 @@
+"""The state of one simulation, and the signalling that both engines share.
+
+A step is a node or a hop. Steps 0..n-1 are the nodes; step n + k is hop k, which is made when its
+tensor is. A transfer is one hop, the send, or with `Machine.receives` two: the send and then the receive.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from forerun.compiled import Indices, Int64s, inlined, kernel
+from forerun.schedule.machine import MOST_NS, Machine, send_ns
+from forerun.schedule.wiring import Wiring
+
+RELEASED, HOPS, STARTED = range(3)
+
+
+class Run(NamedTuple):
+    placement: Indices
+    duration_ns: Int64s
+    """Of each node, on its device."""
+    counts: Int64s
+    """How many steps are RELEASED, how many HOPS exist, how many steps have STARTED."""
+    pending: Indices
+    """Per node, the input edges that have not been signalled."""
+    ready_ns: Int64s
+    start_ns: Int64s
+    end_ns: Int64s
+    released: Indices
+    """Steps in the order in which they became ready."""
+    order: Indices
+    """Steps in the order in which they were started."""
+    first_hop: Indices
+    """Per tensor. Its hops are consecutive."""
+    hop_tensor: Indices
+    hop_source: Indices
+    hop_target: Indices
+    last_sent: Indices
+    """Per device, the latest tensor that was routed to it."""
+
+
+def new_run(wiring: Wiring, machine: Machine, placement: Indices, duration_ns: Int64s) -> Run:
+    """Room for any placement; pages that are never touched cost nothing."""
+    nodes, devices = len(placement), len(machine.slots)
+    hops = min(len(wiring.input_tensor), len(wiring.tensor_node) * (devices - 1)) * (1 + machine.receives)
+    run = Run(
+        placement=placement,
+        duration_ns=duration_ns,
+        counts=np.zeros(3, np.int64),
+        pending=np.empty(nodes, np.int32),
+        ready_ns=np.empty(nodes + hops, np.int64),
+        start_ns=np.empty(nodes + hops, np.int64),
+        end_ns=np.empty(nodes + hops, np.int64),
+        released=np.empty(nodes + hops, np.int32),
+        order=np.empty(nodes + hops, np.int32),
+        first_hop=np.empty(len(wiring.tensor_node), np.int32),
+        hop_tensor=np.empty(hops, np.int32),
+        hop_source=np.empty(hops, np.int32),
+        hop_target=np.empty(hops, np.int32),
+        last_sent=np.empty(devices, np.int32),
+    )
+    reset(wiring, run)
+    return run
+
+
+@kernel
+def reset(wiring: Wiring, run: Run) -> None:
+    """Back to time 0, with the sources released."""
+    for node in range(len(run.pending)):
+        run.pending[node] = wiring.input_start[node + 1] - wiring.input_start[node]
+        run.ready_ns[node] = 0
+    for device in range(len(run.last_sent)):
+        run.last_sent[device] = -1
+    for index in range(len(wiring.sources)):
+        run.released[index] = wiring.sources[index]
+    run.counts[RELEASED], run.counts[HOPS], run.counts[STARTED] = len(wiring.sources), 0, 0
+
+
+@inlined
+def is_send(machine: Machine, run: Run, step: int) -> bool:
+    hop = step - len(run.pending)
+    return hop >= 0 and not hop & machine.receives
+
+
+@inlined
+def device_of(run: Run, step: int) -> int:
+    """Where a node or a receive runs."""
+    hop = step - len(run.pending)
+    device: int = run.placement[step] if hop < 0 else run.hop_target[hop]
+    return device
+
+
+@inlined
+def step_ns(wiring: Wiring, machine: Machine, run: Run, step: int) -> int:
+    hop = step - len(run.pending)
+    if hop < 0:
+        return int(run.duration_ns[step])
+    if hop & machine.receives:
+        return machine.receive_ns
+    return send_ns(wiring, machine, run.hop_tensor[hop], run.hop_source[hop], run.hop_target[hop])
+
+
+@inlined
+def begin(run: Run, step: int, start_ns: int, duration_ns: int) -> int:
+    """Record a step's start, and return its end."""
+    end_ns = min(start_ns + duration_ns, MOST_NS)
+    run.start_ns[step] = start_ns
+    run.end_ns[step] = end_ns
+    run.order[run.counts[STARTED]] = step
+    run.counts[STARTED] += 1
+    return end_ns
+
+
+@inlined
+def _release(run: Run, step: int) -> None:
+    run.released[run.counts[RELEASED]] = step
+    run.counts[RELEASED] += 1
+
+
+@inlined
+def _signal(run: Run, node: int, end_ns: int) -> None:
+    run.ready_ns[node] = max(run.ready_ns[node], end_ns)
+    run.pending[node] -= 1
+    if run.pending[node] == 0:
+        _release(run, node)
+
+
+@inlined
+def finish(wiring: Wiring, machine: Machine, run: Run, step: int) -> None:
+    """Signal whatever waits for a step. A tensor is sent once to each other device that reads it."""
+    nodes, end_ns = len(run.pending), run.end_ns[step]
+    if step < nodes:
+        source = run.placement[step]
+        for tensor in range(wiring.output_start[step], wiring.output_start[step + 1]):
+            run.first_hop[tensor] = run.counts[HOPS]
+            for entry in range(wiring.reader_start[tensor], wiring.reader_start[tensor + 1]):
+                reader = wiring.reader_node[entry]
+                target = run.placement[reader]
+                if target == source or not wiring.tensor_travels[tensor]:
+                    _signal(run, reader, end_ns)
+                elif run.last_sent[target] != tensor:
+                    run.last_sent[target] = tensor
+                    send = run.counts[HOPS]
+                    for hop in range(send, send + 1 + machine.receives):
+                        run.hop_tensor[hop], run.hop_source[hop], run.hop_target[hop] = tensor, source, target
+                    run.counts[HOPS] += 1 + machine.receives
+                    run.ready_ns[nodes + send] = end_ns
+                    _release(run, nodes + send)
+    elif machine.receives and is_send(machine, run, step):
+        run.ready_ns[step + 1] = end_ns
+        _release(run, step + 1)
+    else:
+        tensor, target = run.hop_tensor[step - nodes], run.hop_target[step - nodes]
+        for entry in range(wiring.reader_start[tensor], wiring.reader_start[tensor + 1]):
+            if run.placement[wiring.reader_node[entry]] == target:
+                _signal(run, wiring.reader_node[entry], end_ns)
+
+
+@inlined
+def arrival(machine: Machine, run: Run, tensor: int, device: int) -> int:
+    """The hop that leaves a tensor on a device. There must be one."""
+    hop: int = run.first_hop[tensor]
+    while run.hop_target[hop] != device:
+        hop += 1
+    return hop + machine.receives

@@ -1,0 +1,153 @@
+"""What happened in one run: the times of all steps, and the loads and memory that follow from them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from forerun.compiled import Flags, Indices, Int64s, kernel
+from forerun.schedule.events import Moments
+from forerun.schedule.machine import MOST_NS, Machine
+from forerun.schedule.memory import Memory, moments_in_step_order, moments_in_time_order, track_memory
+from forerun.schedule.program import Program
+from forerun.schedule.residents import resident_bytes
+from forerun.schedule.run import HOPS, STARTED, Run, device_of, is_send
+from forerun.schedule.slack import Slack, find_slack
+
+
+class Loads(NamedTuple):
+    """Sums of durations. The link arrays are indexed by [source, target]."""
+
+    busy_ns: Int64s
+    blocked_ns: Int64s
+    """Per device, the time in which transfers keep it from working."""
+    link_ns: Int64s
+    link_bytes: Int64s
+    link_transfers: Int64s
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    """Step arrays have the program's nodes first, then the hops of transfers."""
+
+    program: Program
+    run: Run
+    known_moments: Moments | None = None
+
+    @property
+    def steps(self) -> int:
+        return int(self.run.counts[STARTED])
+
+    @property
+    def hops(self) -> int:
+        return int(self.run.counts[HOPS])
+
+    @property
+    def start_ns(self) -> Int64s:
+        return self.run.start_ns[: self.steps]
+
+    @property
+    def end_ns(self) -> Int64s:
+        return self.run.end_ns[: self.steps]
+
+    @property
+    def order(self) -> Indices:
+        """Steps in the order in which they were simulated."""
+        return self.run.order[: self.steps]
+
+    @cached_property
+    def makespan_ns(self) -> int:
+        return int(self.end_ns.max(initial=0))
+
+    @cached_property
+    def moments(self) -> Moments:
+        if self.program.conventions:
+            return moments_in_step_order(self.run)
+        return self.known_moments or moments_in_time_order(self.run)
+
+    @cached_property
+    def moment_ns(self) -> Int64s:
+        """The time of each moment, and of the end of the run."""
+        times = np.full(2 * self.steps + 1, self.makespan_ns, np.int64)
+        times[self.moments.start[: self.steps]] = self.start_ns
+        times[self.moments.end[: self.steps]] = self.end_ns
+        return times
+
+    @cached_property
+    def memory(self) -> Memory:
+        program = self.program
+        return track_memory(program.wiring, program.storage, program.machine, self.run, self.moments)
+
+    @cached_property
+    def _resident_bytes(self) -> tuple[Int64s, Int64s]:
+        return resident_bytes(self.program.residents, self.run.placement, len(self.program.machine.slots))
+
+    @property
+    def persistent_bytes(self) -> Int64s:
+        return self._resident_bytes[0]
+
+    @property
+    def input_bytes(self) -> Int64s:
+        return self._resident_bytes[1]
+
+    @property
+    def peak_bytes(self) -> Int64s:
+        """Per device: persistent bytes, the caller's inputs, and the most that is live at once."""
+        return self.persistent_bytes + self.input_bytes + self.memory.peak_bytes[: len(self.input_bytes)]
+
+    def live_at_peak(self, place: int) -> Int64s:
+        memory, moment = self.memory, self.memory.peak_moment[place]
+        return np.flatnonzero(self._buffers_in(place) & (memory.born <= moment) & (moment < memory.dead))
+
+    def live_over_time(self, place: int) -> tuple[Int64s, Int64s]:
+        """The times at which the live bytes of a place change, and their total after each change."""
+        memory, buffers = self.memory, self._buffers_in(place)
+        moments = np.concatenate((memory.born[buffers], memory.dead[buffers]))
+        changes = np.concatenate((memory.bytes[buffers], -memory.bytes[buffers]))
+        order = np.argsort(moments, kind="stable")
+        return np.maximum.accumulate(self.moment_ns[moments[order]]), np.cumsum(changes[order])
+
+    def _buffers_in(self, place: int) -> Flags:
+        buffers: Flags = (self.memory.place == place) & (self.memory.bytes > 0)
+        return buffers
+
+    def tensor_in(self, buffer: int) -> int:
+        tensors = len(self.memory.home)
+        return buffer if buffer < tensors else int(self.run.hop_tensor[buffer - tensors])
+
+    @cached_property
+    def loads(self) -> Loads:
+        devices = len(self.program.machine.slots)
+        loads = Loads(*np.zeros((2, devices), np.int64), *np.zeros((3, devices, devices), np.int64))
+        _add_loads(self.program.wiring.tensor_bytes, self.program.machine, self.run, loads)
+        return loads
+
+    @property
+    def interval_ns(self) -> int:
+        """The largest load of a device, or of a link with contention."""
+        loads, machine = self.loads, self.program.machine
+        device_ns = -(-loads.busy_ns // machine.slots) + loads.blocked_ns
+        return int(max(device_ns.max(), loads.link_ns[machine.contention].max(initial=0)))
+
+    @cached_property
+    def slack(self) -> Slack:
+        return find_slack(self.program.wiring, self.program.machine, self.run.placement, self.run.duration_ns)
+
+
+@kernel
+def _add_loads(tensor_bytes: Int64s, machine: Machine, run: Run, loads: Loads) -> None:
+    for step in range(run.counts[STARTED]):
+        duration_ns = run.end_ns[step] - run.start_ns[step]
+        if not is_send(machine, run, step):
+            device = device_of(run, step)
+            loads.busy_ns[device] = min(loads.busy_ns[device] + duration_ns, MOST_NS)
+            continue
+        hop = step - len(run.pending)
+        source, target = run.hop_source[hop], run.hop_target[hop]
+        loads.link_ns[source, target] = min(loads.link_ns[source, target] + duration_ns, MOST_NS)
+        loads.link_bytes[source, target] += tensor_bytes[run.hop_tensor[hop]]
+        loads.link_transfers[source, target] += 1
+        for end in (source, target):
+            if machine.blocking[end]:
+                loads.blocked_ns[end] += duration_ns

@@ -1,0 +1,159 @@
+"""A graph's edges and tensors as flat arrays. Nothing here depends on devices or placement."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from forerun.compiled import Flags, Indices, Int64s
+from forerun.errors import InputError
+from forerun.graph.graph import CONTROL, Graph, Port
+from forerun.graph.op import Op
+from forerun.graph.walks import offsets, owners, visit_order
+from forerun.graph.work import View
+
+MOST_BYTES = 2**62
+_CONTROL_BYTES = 4
+
+
+@dataclass(frozen=True)
+class GrapplerConventions:
+    """Simulate as Grappler does: nothing is folded or aliased, and a transfer is a send and a receive."""
+
+    is_persistent: Callable[[Op], bool]
+    control_travels: bool = False
+    """Whether a control edge between devices gets a send and a receive too."""
+    hop_ns: int = 1
+    """What a send takes, and a receive."""
+
+
+class Wiring(NamedTuple):
+    """Nodes are numbered in topological order. A control edge reads a tensor of its own, at port -1."""
+
+    input_start: Indices
+    input_tensor: Indices
+    output_start: Indices
+    """Node i makes tensors output_start[i]:output_start[i + 1], and signals their readers in that order."""
+    reader_start: Indices
+    reader_node: Indices
+    """One entry per edge, by tensor."""
+    sources: Indices
+    """The nodes without inputs, in the order in which they become ready."""
+    repeats: Int64s
+    tensor_node: Indices
+    tensor_bytes: Int64s
+    tensor_travels: Flags
+    """Whether a reader on another device needs a transfer."""
+
+
+class Storage(NamedTuple):
+    """How each tensor is held in memory on its producer's device."""
+
+    port: Indices
+    held: Flags
+    """False if it takes no memory of its own there."""
+    alias: Indices
+    """An earlier tensor whose memory it shares, or -1."""
+    kept: Flags
+    """Whether it stays until the end of the run, as a result."""
+
+
+def per_op(graph: Graph, test: Callable[[Op], bool]) -> Flags:
+    """Ask once for each distinct op, and answer for each node."""
+    return np.fromiter(map(test, graph.ops), np.bool_, len(graph.ops))[graph.op_index]
+
+
+def output_bytes(graph: Graph) -> Int64s:
+    """The size of each tensor, numbered by `graph.output_start`."""
+    sizes = [spec.bytes for op in graph.ops for spec in op.outputs]
+    first = offsets([len(op.outputs) for op in graph.ops])
+    node = owners(graph.output_start)
+    by_tensor = first[graph.op_index[node]] + np.arange(len(node)) - graph.output_start[node]
+    clipped = np.array([min(size, MOST_BYTES) for size in sizes], np.int64)[by_tensor]
+    if clipped.sum(dtype=np.float64) >= MOST_BYTES:
+        largest = graph.names[node[clipped.argmax()]]
+        raise InputError(f'tensor sizes are beyond the range of int64; the largest is made by "{largest}"')
+    return clipped
+
+
+def wire(
+    graph: Graph, fetches: Sequence[Port], runs: Flags, conventions: GrapplerConventions | None
+) -> tuple[Wiring, Storage]:
+    """The arrays for the nodes where `runs` is set. Edges from the others are dropped."""
+    nodes = np.flatnonzero(runs)
+    number = (np.cumsum(runs) - 1).astype(np.int32)
+    readers = owners(graph.input_start)
+    edges = np.flatnonzero(runs[readers] & runs[graph.input_node])
+    reader, source, port = number[readers[edges]], number[graph.input_node[edges]], graph.input_port[edges]
+    input_start = offsets(np.bincount(reader, minlength=len(nodes)))
+
+    # Tensors are first listed by port, with the control port last, and then put in signalling order.
+    data_ports = np.diff(graph.output_start)[nodes]
+    has_control = np.bincount(source[port == CONTROL], minlength=len(nodes)) > 0
+    output_start = offsets(data_ports + has_control)
+    tensor_node = owners(output_start)
+    tensor_port = (np.arange(len(tensor_node)) - output_start[tensor_node]).astype(np.int32)
+    tensor_port[tensor_port == data_ports[tensor_node]] = CONTROL
+    renumbered = np.arange(len(tensor_node), dtype=np.int32)
+    if conventions:  # highest port first, with the control port between 3 and 2
+        order = np.lexsort((np.where(tensor_port == CONTROL, -5, -2 * tensor_port), tensor_node))
+        tensor_port = tensor_port[order]
+        renumbered[order] = renumbered.copy()
+
+    def tensors(node: Indices, port: Indices) -> Indices:
+        return renumbered[output_start[node] + np.where(port == CONTROL, data_ports[node], port)]
+
+    input_tensor = tensors(source, port)
+    is_data = tensor_port != CONTROL
+    tensor_bytes = np.full(len(tensor_node), _CONTROL_BYTES if conventions else 0, np.int64)
+    in_graph = graph.output_start[nodes[tensor_node[is_data]]] + tensor_port[is_data]
+    tensor_bytes[is_data] = output_bytes(graph)[in_graph]
+
+    fetched = np.array([fetch for fetch in fetches if runs[fetch.node]], np.int32).reshape(-1, 2)
+    visited = np.arange(len(nodes), dtype=np.int32)
+    if conventions:
+        visited = visit_order(input_start, source, number[fetched[:, 0]])
+    visit_rank = np.empty(len(nodes), np.int64)
+    visit_rank[visited] = np.arange(len(nodes))
+    by_tensor = np.sort(input_tensor.astype(np.int64) << 32 | visit_rank[reader])
+    reader_counts = np.bincount(input_tensor, minlength=len(tensor_node))
+
+    alias = np.full(len(tensor_node), -1, np.int32)
+    kept = np.zeros(len(tensor_node), np.bool_)
+    if conventions:
+        held = (reader_counts > 0) & ~per_op(graph, conventions.is_persistent)[nodes[tensor_node]]
+    else:
+        held = is_data.copy()
+        results = fetched[fetched[:, 1] != CONTROL]
+        kept[tensors(number[results[:, 0]], results[:, 1])] = True
+        views, viewed = _views(graph, nodes[tensor_node], tensor_port)
+        held[views] = False
+        of_running = runs[graph.input_node[viewed]]
+        views, viewed = views[of_running], viewed[of_running]
+        alias[views] = tensors(number[graph.input_node[viewed]], graph.input_port[viewed])
+
+    wiring = Wiring(
+        input_start=input_start,
+        input_tensor=input_tensor,
+        output_start=output_start,
+        reader_start=offsets(reader_counts),
+        reader_node=visited[by_tensor & 0xFFFFFFFF],
+        sources=visited[np.diff(input_start)[visited] == 0],
+        repeats=graph.repeats[nodes],
+        tensor_node=tensor_node,
+        tensor_bytes=tensor_bytes,
+        tensor_travels=is_data | bool(conventions and conventions.control_travels),
+    )
+    return wiring, Storage(tensor_port, held, alias, kept)
+
+
+def _views(graph: Graph, node: Int64s, port: Indices) -> tuple[Int64s, Int64s]:
+    """Of the tensors given by node and port, those that are views, and the graph's edge that each views."""
+    is_view = per_op(graph, lambda op: isinstance(op.work, View))
+    pairwise = per_op(graph, lambda op: isinstance(op.work, View) and op.work.pairwise)
+    views = np.flatnonzero(is_view[node] & ((port == 0) | (pairwise[node] & (port != CONTROL))))
+    edges = graph.input_start[node[views]] + port[views]
+    exists = edges < graph.input_start[node[views] + 1]
+    exists[exists] = graph.input_port[edges[exists]] != CONTROL
+    return views[exists], edges[exists].astype(np.int64)
