@@ -17,11 +17,11 @@ from models import Entry, Size, build, entries
 from models.build import RECIPES
 from models.truth import real_shapes, sized_by_data
 
+import forerun
 from forerun.errors import InputError, some_of
-from forerun.formats.onnx import read
 from forerun.graph.tensor import Shape, TensorSpec
 from forerun.graph.work import Unknown
-from forerun.graph.workload import Bindings, Workload
+from forerun.graph.workload import Workload
 
 _MATRIX_OPS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "LSTM", "GRU"}
 
@@ -80,9 +80,8 @@ def check(entry: Entry, size: Size) -> Result:
     real = {name: shape for name, shape in real.items() if causes.get(name) not in ("If", "Loop")}
     result.compared = len(real)
     try:
-        model = read(entry.path)
+        workload = forerun.load(entry.path, dims=size.dims, shapes=size.shapes)
         while True:
-            workload = model.bind(Bindings(dims=size.dims, shapes={**size.shapes, **result.given}))
             specs = _specs(workload)
             ours = {name: specs[name].shape if name in specs else None for name in real}
             result.wrong = [
@@ -98,6 +97,7 @@ def check(entry: Entry, size: Size) -> Result:
             if not result.passed or not unknown or unknown[0] not in causes or unknown[0] in result.given:
                 break
             result.given[unknown[0]] = real[unknown[0]]
+            workload = forerun.load(workload, shapes=result.given)
     except InputError as error:
         result.error = str(error)
         return result

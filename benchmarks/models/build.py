@@ -22,7 +22,14 @@ class Recipe(NamedTuple):
 
 
 def _classic(file: str, path: Path) -> list[Size]:
-    shutil.copyfile(Path(onnx.__file__).parent / "backend/test/data/light" / f"light_{file}.onnx", path)
+    """These files fill every weight with one number. Each gets its own, or runtimes would merge layers."""
+    model = onnx.load(Path(onnx.__file__).parent / "backend/test/data/light" / f"light_{file}.onnx")
+    for position, node in enumerate(model.graph.node):
+        if node.op_type == "ConstantOfShape":
+            fill = node.attribute[0].t
+            value = onnx.numpy_helper.to_array(fill) * (1 - position * 1e-5)
+            fill.CopyFrom(onnx.numpy_helper.from_array(value))
+    onnx.save(model, path)
     return [Size()]
 
 
