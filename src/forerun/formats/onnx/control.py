@@ -9,6 +9,7 @@ from dataclasses import replace
 from forerun.errors import InputError, suggest
 from forerun.formats.onnx.dimensions import flag
 from forerun.formats.onnx.facts import Fact
+from forerun.formats.onnx.inference import DEPENDS_ON_DATA
 from forerun.formats.onnx.loops import LOOP_KINDS, Loop
 from forerun.formats.onnx.outline import Outline, Step
 from forerun.formats.onnx.trips import Repetition, repeat
@@ -90,7 +91,12 @@ class ControlWalk(Walk):
         facts = [self.facts[tensor] for tensor in results]
         outputs = [replace(fact, constant=fact.constant and condition.constant) for fact in facts]
         self._join(
-            step, [*results, *step.inputs], outputs, assumed=known is None, stateful=not condition.constant
+            step,
+            [*results, *step.inputs],
+            outputs,
+            traces[taken],
+            assumed=known is None,
+            stateful=not condition.constant,
         )
 
     def _inline_loop(self, loop: Loop, repetition: Repetition) -> None:
@@ -108,11 +114,18 @@ class ControlWalk(Walk):
         for position, result in enumerate(loop.stacked_results, len(results)):
             stacked = repetition.outputs[position]
             tensor = self.made_up_tensor(f"{step.name}/stacked:{position}")
-            work_ = Copy(moved_bytes=2 * stacked.spec.bytes)
-            self._add(step, f"stack:{position}", [result] if trips else [], [tensor], [stacked], work_)
+            copy = Copy(moved_bytes=2 * stacked.spec.bytes)
+            self._add(step, f"stack:{position}", [result] if trips else [], [tensor], [stacked], copy)
             results = [*results, tensor]
             self.facts[tensor] = stacked
-        self._join(step, [*results, *waits], repetition.outputs, assumed=repetition.assumed, stateful=True)
+        self._join(
+            step,
+            [*results, *waits],
+            repetition.outputs,
+            repetition.trace,
+            assumed=repetition.assumed,
+            stateful=True,
+        )
 
     def _gate(
         self, step: Step, role: str, inputs: Sequence[str], outputs: Sequence[str], facts: Sequence[Fact]
@@ -149,10 +162,17 @@ class ControlWalk(Walk):
         self.trace.extend(replace(trace, nodes=nodes))
 
     def _join(
-        self, step: Step, inputs: Sequence[str], outputs: Sequence[Fact], *, assumed: bool, stateful: bool
+        self,
+        step: Step,
+        inputs: Sequence[str],
+        outputs: Sequence[Fact],
+        body: Trace,
+        *,
+        assumed: bool,
+        stateful: bool,
     ) -> None:
-        explained = not all(self.facts[tensor].spec.known for tensor in inputs if "/stacked:" not in tensor)
-        outputs = self.settle(step, outputs[: len(step.outputs)], has_rule=True, explained=explained)
+        cause = "" if body.blockers else DEPENDS_ON_DATA
+        outputs = self.settle(step, outputs[: len(step.outputs)], cause)
         work = Unknown(moved_bytes=0) if assumed else View(pairwise=True)
         op = self._joint_op(step, inputs, outputs, work, stateful=stateful)
         self.trace.nodes.append(Node(step.name, op, tuple(inputs), step.outputs, layer=step.layer))

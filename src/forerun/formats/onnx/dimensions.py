@@ -92,7 +92,8 @@ class Dimensions:
             shape = self.resolve(declared) if given is None else tuple(given)
             if tensor in assumed and shape and declared.shape and declared.shape[0] is None:
                 warnings.append(
-                    f'the first dimension of "{tensor}" is taken as 1; set it with {shape_flag(tensor, shape)}'
+                    f'the first dimension of "{tensor}" is taken as 1; '
+                    f"set it with {shape_flag(tensor, shape)}"
                 )
                 shape = (1, *shape[1:])
             specs[tensor] = TensorSpec(shape, declared.dtype)

@@ -17,6 +17,9 @@ from forerun.graph.registry import shape_rule
 from forerun.graph.tensor import TensorSpec
 
 UNKNOWN = TensorSpec(None, "unknown")
+DEPENDS_ON_DATA = "depends on data"
+NO_RULE = "is not known, as the op has no shape rule"
+
 _RANDOM = frozenset(
     ["Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"]
 )
@@ -31,7 +34,8 @@ class Inferred(NamedTuple):
     op: Op
     """Its work is not yet counted."""
     outputs: tuple[Fact, ...]
-    has_rule: bool
+    cause: str
+    """Why a size of an output is unknown, if one is."""
 
 
 def bare_op(step: Step, inputs: Inputs) -> Op:
@@ -56,11 +60,10 @@ def infer_step(step: Step, inputs: Inputs, *, values_needed: bool) -> Inferred:
     blocked = any(fact.blocked or not fact.spec.known for fact in given)
     if outputs := _container_outputs(step, op, given):
         facts = [replace(fact, constant=constant, blocked=blocked) for fact in outputs]
-        return finished(step, op, facts, has_rule=True)
+        return finished(step, op, facts, DEPENDS_ON_DATA)
     specs = _output_specs(step, op, inputs)
     if specs is None:
-        # Where the inputs are unknown too, the op may well have a rule, but it cannot be told from none.
-        return without_rule(step, inputs)
+        return unresolved(step, inputs, NO_RULE)
     op = replace(op, outputs=tuple(specs))
     values = _output_values(step, op, inputs, values_needed) or [None] * len(specs)
     if step.standard_type in ("Shape", "Size"):
@@ -69,22 +72,22 @@ def infer_step(step: Step, inputs: Inputs, *, values_needed: bool) -> Inferred:
         Fact(spec, value, constant, blocked and (value is None or value.dtype == object))
         for spec, value in zip(specs, values, strict=True)
     ]
-    return finished(step, op, facts, has_rule=True)
+    return finished(step, op, facts, DEPENDS_ON_DATA)
 
 
-def without_rule(step: Step, inputs: Inputs) -> Inferred:
+def unresolved(step: Step, inputs: Inputs, cause: str) -> Inferred:
     """Outputs of unknown shape, in the type of the first input."""
     spec = TensorSpec(None, next((fact.spec.dtype for fact in inputs if fact), "float32"))
-    return finished(step, bare_op(step, inputs), [Fact(spec)] * len(step.outputs), has_rule=False)
+    return finished(step, bare_op(step, inputs), [Fact(spec)] * len(step.outputs), cause)
 
 
-def finished(step: Step, op: Op, facts: Sequence[Fact], *, has_rule: bool) -> Inferred:
+def finished(step: Step, op: Op, facts: Sequence[Fact], cause: str) -> Inferred:
     if len(facts) < len(step.outputs):
         raise InputError(f"{step.type} has {len(facts)} outputs, not {len(step.outputs)}")
     outputs = tuple(fact if name else Fact(LEFT_OUT) for name, fact in zip(step.outputs, facts, strict=False))
     if any(extent > _MAX_EXTENT for fact in outputs for extent in fact.spec.dims):
         raise InputError("an output would have a dimension beyond int64")
-    return Inferred(replace(op, outputs=tuple(fact.spec for fact in outputs)), outputs, has_rule)
+    return Inferred(replace(op, outputs=tuple(fact.spec for fact in outputs)), outputs, cause)
 
 
 def _is_random(step: Step, inputs: Inputs) -> bool:
@@ -107,7 +110,10 @@ def _container_outputs(step: Step, op: Op, inputs: Sequence[Fact]) -> list[Fact]
 def _output_specs(step: Step, op: Op, inputs: Inputs) -> Sequence[TensorSpec] | None:
     if step.standard_type in _TAKE_PARTIAL_SHAPES:
         op = replace(op, values={i: f.value for i, f in enumerate(inputs) if f and f.value is not None})
-    return None if step.bodies else shape_rule.apply(op)
+    if step.bodies and step.standard_type:
+        return None
+    # A rule's failure is an error only if no tensor of the op is unknown, as its outputs still are.
+    return shape_rule.apply(op) or shape_rule.apply(replace(op, outputs=(LEFT_OUT,) * len(op.outputs)))
 
 
 def _output_values(step: Step, op: Op, inputs: Inputs, needed: bool) -> Sequence[Array | None] | None:

@@ -101,9 +101,8 @@ class OnnxModel:
         raise InputError(f'no tensor or node is named "{name}"{suggest(name, tensors)}')
 
     def _blocked(self, trace: Trace) -> Iterable[str]:
-        for step, tensor, spec, has_rule in trace.blockers[:_MOST_BLOCKERS]:
-            cause = "depends on data" if has_rule else "is not known, as the op has no shape rule"
-            if has_rule and (absent := self._absent_settings(step.inputs)):
+        for step, tensor, spec, cause in trace.blockers[:_MOST_BLOCKERS]:
+            if absent := self._absent_settings(step.inputs):
                 cause = f"follows from {some_of(absent)}, whose data is not in the model's folder"
             yield (
                 f'the size of "{tensor}" ({step.type} node "{step.name}") {cause}; '

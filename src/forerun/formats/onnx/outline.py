@@ -96,3 +96,4 @@ class Outline:
     node_names: Names
     tensor_names: Names
     warnings: list[str]
+    producer: str

@@ -15,6 +15,7 @@ from forerun.errors import InputError, suggest
 from forerun.formats.onnx.attributes import constant_value, plain_attributes
 from forerun.formats.onnx.functions import Functions
 from forerun.formats.onnx.outline import Body, Names, Outline, Step
+from forerun.formats.onnx.shapes.contrib import BLOCKED
 from forerun.formats.onnx.tensors import Declared, Stored, declared, stored, text
 from forerun.graph.graph import cycle_error
 from forerun.graph.op import ONNX_DOMAIN
@@ -53,7 +54,9 @@ def parse(model: onnx.ModelProto, folder: Path | None) -> Outline:
         )
     parser = _Parser(model, folder)
     main = parser.body(model.graph, _Scope({}, opsets))
-    return Outline(main, parser.stored, parser.declared, parser.node_names, parser.tensor_names, warnings)
+    _add_block_size(main, parser.stored)
+    names = parser.node_names, parser.tensor_names
+    return Outline(main, parser.stored, parser.declared, *names, warnings, text(model.producer_name))
 
 
 class _Parser:
@@ -177,6 +180,17 @@ class _Parser:
                 copy = Step(name, ONNX_DOMAIN, "Identity", (source,), (actual,), {}, scope.layer)
                 steps.append(self._completed(copy, {}, scope))
         return steps
+
+
+def _add_block_size(main: Body, tensors: Mapping[str, Stored]) -> None:
+    """ONNX Runtime pads channels to blocks of 8 or 16, by processor. Only its padded weights tell which."""
+    blocked = [step for step in main.all_steps() if step.domain == BLOCKED]
+    weights = (tensors.get(name) for step in blocked if step.type == "Conv" for name in step.inputs[1:2])
+    channels = [count for weight in weights if weight for count in weight.spec.dims[:2]]
+    block = 16 if channels and all(count % 16 != 8 for count in channels) else 8
+    for step in blocked:
+        if step.type == "ReorderInput":
+            step.attributes = {**step.attributes, "block": block}
 
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:

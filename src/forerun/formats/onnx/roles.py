@@ -14,9 +14,9 @@ QUANTISED = 4  # integers that stand for real numbers
 AUXILIARY = 8  # a scale, a zero point, a mask or a table of angles: stored like a weight, but not learned
 SETTING = 16  # a shape, an axis, a bound or a condition
 
-_CODES = {"-": OPERAND, "w": LEARNED, "q": LEARNED | QUANTISED, "a": AUXILIARY, "s": SETTING}
+_CODES = {"-": OPERAND, "w": LEARNED, "q": LEARNED | QUANTISED, "a": AUXILIARY, "s": SETTING, "i": 0}
 
-# A letter per input; the last one stands for all further inputs.
+# A letter per input, with "i" for indices; the last one stands for all further inputs.
 _SLOTS_OF_TYPES = {
     "w": "MatMul Gemm Einsum FusedMatMul FusedGemm TransposeMatMul GemmFastGelu",
     "-w": "BatchNormalization LayerNormalization GroupNormalization RMSNormalization PRelu BiasGelu FastGelu "
@@ -50,7 +50,11 @@ _SLOTS_OF_TYPES = {
     "ReduceSumSquare",
     "--s": "MaxUnpool SequenceInsert NonMaxSuppression",
     "-sas": "STFT",
-    "s": "ConstantOfShape Range OneHot If NonZero Unique HannWindow HammingWindow BlackmanWindow MelWeightMatrix",
+    "s": "ConstantOfShape Range OneHot If NonZero Unique HannWindow HammingWindow BlackmanWindow "
+    "MelWeightMatrix",
+    "a-": "Where",
+    "-i": "Gather GatherElements GatherND",
+    "-i-": "Scatter ScatterElements ScatterND",
     "ss-": "Loop",
 }
 _SLOTS = {name: slots for slots, names in _SLOTS_OF_TYPES.items() for name in names.split()}
@@ -70,9 +74,9 @@ class Roles:
 
 def find_roles(outline: Outline) -> Roles:
     steps = list(outline.main.all_steps())
-    fixed = set(outline.stored)
+    fixed = set(outline.stored)  # all that follows from stored tensors and shapes
     for step in steps:
-        if step.inputs and fixed.issuperset(step.reads):
+        if step.type in _READS_NO_VALUES or (step.inputs and fixed.issuperset(step.reads)):
             fixed.update(step.outputs)
     uses = dict.fromkeys(outline.main.outputs, OPERAND)
     unpacked: dict[str, int] = {}
@@ -80,12 +84,21 @@ def find_roles(outline: Outline) -> Roles:
         _note_uses(step, uses, fixed)
         if step.type in ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized", "QMoE"):
             unpacked |= _unpacked_sizes(step, outline)
-    literals = {step.outputs[0] for step in steps if step.standard_type == "Constant"}
+    # ONNX Runtime's dynamic quantiser multiplies the scales of two operands in a node of its own.
+    scales = {name for step in steps if step.type == "DynamicQuantizeLinear" for name in step.outputs[1:2]}
+    for step in steps:
+        if step.type == "Mul" and not scales.isdisjoint(step.inputs):
+            uses |= dict.fromkeys(step.inputs, AUXILIARY)
+    works = {name: _work(spec, uses.get(name, 0)) for name, (spec, _) in outline.stored.items()}
+    # torch writes every parameter as an initializer, so its Constant nodes hold masks and tables.
+    never_learned = outline.producer == "pytorch" and bool(outline.main.initializers)
+    for name in (step.outputs[0] for step in steps if step.standard_type == "Constant"):
+        if works[name] == Weight(1) and not uses.get(name, 0) & LEARNED:
+            works[name] = Constant()
+        elif never_learned and isinstance(works[name], Weight):
+            works[name] = Weight(0)
     return Roles(
-        {
-            name: _work(tensor.spec, uses.get(name, 0), unpacked.get(name), is_literal=name in literals)
-            for name, tensor in outline.stored.items()
-        },
+        works | {name: Weight(size) for name, size in unpacked.items() if name in works},
         frozenset(step.outputs[0] for step in steps if _fills_a_weight(step, uses, outline)),
         frozenset(name for name, use in uses.items() if use & SETTING),
     )
@@ -104,30 +117,20 @@ def _note_uses(step: Step, uses: dict[str, int], fixed: set[str]) -> None:
         return
     slots = (not step.standard_type and _CONTRIB_SLOTS.get(step.type)) or _SLOTS.get(step.type, "-")
     prepares = fixed.issuperset(step.outputs)  # such as the transpose or cast of a weight
-    scales = step.type in ("Mul", "Cast", "Reshape") and not later & (OPERAND | LEARNED)
     for position, tensor in enumerate(step.inputs):
         use = _CODES[slots[min(position, len(slots) - 1)]]
-        if use == OPERAND and (prepares or scales or later == SETTING):
+        if use == OPERAND and prepares:
             use = later
-        elif step.type == "Gather" and not position:
-            use |= later & QUANTISED  # a quantised table whose rows are converted after the look-up
         uses[tensor] = uses.get(tensor, 0) | use | later & SETTING
-    if step.type == "Mul" and step.name.endswith("_quant_scales_mul"):
-        # ONNX Runtime's dynamic quantiser multiplies the scales of the two operands in a node of its own.
-        uses.update(dict.fromkeys(step.inputs, AUXILIARY))
 
 
-def _work(spec: TensorSpec, use: int, unpacked_size: int | None, *, is_literal: bool) -> Work:
-    if unpacked_size is not None:
-        return Weight(unpacked_size)
+def _work(spec: TensorSpec, use: int) -> Work:
     real = is_float(spec.dtype) or (spec.dtype != "bool" and 0 < BITS[spec.dtype] <= 8)
-    if spec.shape and (use & QUANTISED or (use & LEARNED and spec.dtype != "bool")):
+    if spec.shape and (use & QUANTISED or (use & LEARNED and real)):
         return Weight(spec.size)
     if use & AUXILIARY and (real or spec.dtype == "int32") and not (use & OPERAND and spec.size > 1):
         return Weight(0)
-    if not real or not spec.shape or use == SETTING or not spec.size or (is_literal and spec.size == 1):
-        return Constant()
-    return Weight(spec.size)
+    return Weight(spec.size) if real and spec.shape and spec.size and use != SETTING else Constant()
 
 
 def _unpacked_sizes(step: Step, outline: Outline) -> dict[str, int]:

@@ -7,7 +7,13 @@ from dataclasses import dataclass, field, replace
 from forerun.errors import InputError
 from forerun.formats.onnx.dimensions import Dimensions, fits, shape_flag
 from forerun.formats.onnx.facts import Fact
-from forerun.formats.onnx.inference import Inferred, finished, infer_step, without_rule
+from forerun.formats.onnx.inference import (
+    NO_RULE,
+    Inferred,
+    finished,
+    infer_step,
+    unresolved,
+)
 from forerun.formats.onnx.outline import Body, Names, Outline, Step
 from forerun.formats.onnx.roles import Roles
 from forerun.graph.graph import Node
@@ -25,8 +31,8 @@ class Trace:
     nodes: list[Node] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    blockers: list[tuple[Step, str, TensorSpec, bool]] = field(default_factory=list)
-    """Where unknown sizes begin: the step, its output and spec, and whether the op has a rule."""
+    blockers: list[tuple[Step, str, TensorSpec, str]] = field(default_factory=list)
+    """Where unknown sizes begin: the step, its output and spec, and the cause."""
 
     @property
     def cost(self) -> tuple[int, int]:
@@ -40,6 +46,15 @@ class Trace:
         self.notes += other.notes
         self.warnings += other.warnings
         self.blockers += other.blockers
+
+
+def _infer(step: Step, inputs: Sequence[Fact | None], *, values_needed: bool, doubtful: bool) -> Inferred:
+    try:
+        return infer_step(step, inputs, values_needed=values_needed)
+    except InputError as error:
+        if not doubtful:
+            raise
+        return unresolved(step, inputs, f"is not known, as an op upstream has no shape rule and {error}")
 
 
 class Walk:
@@ -58,7 +73,8 @@ class Walk:
         self._made_up: dict[Hashable, str] = {}
         self._inferred: dict[Hashable, Inferred] = {}
         self._ops: dict[Hashable, Op] = {}
-        self._guessed = False
+        self._doubtful: set[str] = set()
+        """Tensors that follow from what was taken for the outputs of an op without a rule."""
         self._first_layers = {
             tensor: step.layer for step in reversed(list(outline.main.all_steps())) for tensor in step.inputs
         }
@@ -100,15 +116,17 @@ class Walk:
         reads = (*step.inputs, *step.captured)
         inputs = [self.facts[tensor] if tensor else None for tensor in reads]
         values_needed = not self._roles.settings.isdisjoint(step.outputs)
-        key: Hashable = (step.kind, values_needed, *[fact and fact.key for fact in inputs])
+        doubtful = not self._doubtful.isdisjoint(reads)
+        key: Hashable = (step.kind, values_needed, doubtful, *[fact and fact.key for fact in inputs])
         try:
             if key not in self._inferred:
-                self._inferred[key] = self._infer(step, inputs, values_needed)
-            op, outputs, has_rule = self._inferred[key]
-            explained = any(fact and (fact.blocked or not fact.spec.known) for fact in inputs)
-            settled = self.settle(step, outputs, has_rule=has_rule, explained=explained)
+                self._inferred[key] = _infer(step, inputs, values_needed=values_needed, doubtful=doubtful)
+            op, outputs, cause = self._inferred[key]
+            if doubtful or cause == NO_RULE:
+                self._doubtful.update(filter(None, step.outputs))
+            settled = self.settle(step, outputs, cause)
             if settled is not outputs:
-                op = finished(step, op, settled, has_rule=has_rule).op
+                op = finished(step, op, settled, cause).op
                 key = (key, op.outputs)
             if step.outputs and step.outputs[0] in self._roles.filled:
                 op = self._source_op(step.type, op.outputs[0], Weight(op.outputs[0].size), implicit=False)
@@ -125,40 +143,27 @@ class Walk:
 
     def skip(self, step: Step) -> None:
         """Add a step that nothing wanted depends on, and that cannot take its inputs."""
-        op, outputs, _ = without_rule(step, [self.facts[tensor] for tensor in step.reads])
-        self.settle(step, outputs, has_rule=True, explained=True)
+        op, outputs, _ = unresolved(step, [self.facts[tensor] for tensor in step.reads], "")
+        self.settle(step, outputs, "")
         op = replace(op, outputs=tuple(self.facts[tensor].spec for tensor in step.outputs))
         self.trace.nodes.append(Node(step.name, op, tuple(step.reads), step.outputs, layer=step.layer))
 
-    def _infer(self, step: Step, inputs: Sequence[Fact | None], values_needed: bool) -> Inferred:
-        try:
-            return infer_step(step, inputs, values_needed=values_needed)
-        except InputError:
-            if not self._guessed:
-                raise
-            # The fault may lie with what was taken for the output of an op without a rule.
-            return without_rule(step, inputs)._replace(has_rule=True)
-
-    def settle(
-        self, step: Step, outputs: Sequence[Fact], *, has_rule: bool, explained: bool
-    ) -> Sequence[Fact]:
-        """Record a step's outputs, completed from the user and the file. `explained`: by an unknown upstream."""
+    def settle(self, step: Step, outputs: Sequence[Fact], cause: str) -> Sequence[Fact]:
+        """Record a step's outputs, completed by the user and the file. Without a cause, none is a blocker."""
         if not all(fact.spec.known for fact in outputs) or not self._set_by_user.isdisjoint(step.outputs):
-            self._guessed |= not has_rule and not explained
-            trusted = not has_rule and not explained
-            outputs = [
-                self._completed(t, fact, trusted) for t, fact in zip(step.outputs, outputs, strict=True)
+            if any(self.facts[tensor].blocked or not self.facts[tensor].spec.known for tensor in step.reads):
+                cause = ""  # it lies upstream
+            pairs = zip(step.outputs, outputs, strict=True)
+            outputs = [self._completed(tensor, fact, trust_file=cause == NO_RULE) for tensor, fact in pairs]
+            self.trace.blockers += [
+                (step, tensor, fact.spec, cause)
+                for tensor, fact in zip(step.outputs, outputs, strict=True)
+                if cause and not fact.spec.known
             ]
-            if not explained:
-                self.trace.blockers += [
-                    (step, tensor, fact.spec, has_rule)
-                    for tensor, fact in zip(step.outputs, outputs, strict=True)
-                    if not fact.spec.known
-                ]
         self.facts.update(zip(step.outputs, outputs, strict=True))
         return outputs
 
-    def _completed(self, tensor: str, fact: Fact, trust_file: bool) -> Fact:
+    def _completed(self, tensor: str, fact: Fact, *, trust_file: bool) -> Fact:
         """Declared shapes are often stale, so they serve only where nothing can be inferred."""
         spec, is_fed = fact.spec, tensor in self._fed
         if not spec.known and (declared := self.outline.declared.get(tensor)):

@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from forerun.formats.onnx.shapes.standard import NEWEST_OPSET, infer, infer_as
+from forerun.formats.onnx.shapes.standard import infer, infer_as
 from forerun.graph.op import Op
 from forerun.graph.registry import shape_rule
 from forerun.graph.tensor import Shape, TensorSpec
@@ -80,7 +80,7 @@ def comparison(op: Op) -> Specs:
 
 @shape_rule("GroupNormalization", "MeanVarianceNormalization", "MemcpyFromHost", "MemcpyToHost")
 def like_first_input(op: Op) -> Specs:
-    return [op.input(0)]
+    return [op.input(0)] * len(op.outputs)
 
 
 @shape_rule("Dropout")
@@ -143,7 +143,7 @@ def non_zero(op: Op) -> Specs:
 @shape_rule("Compress")
 def compress(op: Op) -> Specs:
     axis = op.attribute("axis")
-    dims = [None] if axis is None else list(shape_of(op, 0))
+    dims: list[int | None] = [None] if axis is None else list(shape_of(op, 0))
     dims[axis or 0] = int(np.count_nonzero(op.values[1])) if 1 in op.values else None
     return [TensorSpec(tuple(dims), op.input(0).dtype)]
 
@@ -171,5 +171,5 @@ def layer_normalization(op: Op) -> Specs:
         return [data] * len(op.outputs)
     axis = op.attribute("axis", -1) % len(data.shape)
     statistic = TensorSpec(data.shape[:axis] + (1,) * (len(data.shape) - axis))
-    infer_as("Add", op, 0, 1, opset=NEWEST_OPSET)  # the scale must fit
+    infer_as("Add", op, 0, 1)  # the scale must fit
     return [replace(data, dtype=op.input(1).dtype), statistic, statistic][: len(op.outputs)]

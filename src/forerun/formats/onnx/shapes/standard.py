@@ -34,7 +34,7 @@ def _schema(op: Op) -> OpSchema | None:
 
 @cache
 def _attribute_types(schema: OpSchema) -> dict[str, Any]:
-    return {name: int(attribute.type) for name, attribute in schema.attributes.items()}
+    return {name: attribute.type.value for name, attribute in schema.attributes.items()}
 
 
 def node_proto(op: Op) -> onnx.NodeProto:
@@ -80,7 +80,8 @@ def _spec(kind: onnx.TypeProto) -> TensorSpec:
     if any(dim.dim_value < 0 for dim in kind.tensor_type.shape.dim):
         raise ValueError("an output would have a negative size")
     shape, dtype, _ = declared(kind)
-    return TensorSpec(shape and tuple(dim if isinstance(dim, int) else None for dim in shape), dtype)
+    sizes = None if shape is None else tuple(dim if isinstance(dim, int) else None for dim in shape)
+    return TensorSpec(sizes, dtype)
 
 
 def infer_as(op_type: str, op: Op, *positions: int, **attributes: Any) -> TensorSpec:
