@@ -21,6 +21,7 @@ class LoadOptions(TypedDict, total=False):
     fetches: Sequence[str]
     branches: Mapping[str, bool]
     trips: Mapping[str, int]
+    signature: str | None
     unknown_as_one: bool
 
 

@@ -6,7 +6,9 @@ from forerun.api.loading import LoadOptions, load
 from forerun.collector import collector_paused
 from forerun.costs.model import CostModel
 from forerun.estimate.analytical import AnalyticalCostEstimator
+from forerun.estimate.cost_models import GRAPPLER_COSTS
 from forerun.estimate.prediction import Prediction
+from forerun.graph.workload import Workload
 from forerun.hardware.targets import Target, load_cluster
 
 
@@ -22,6 +24,8 @@ def predict(
 ) -> Prediction:
     """How `model` will run on `on`, without running it. `model` and `options` are as for `load`."""
     estimator = AnalyticalCostEstimator(load_cluster(on, threads=threads), costs=costs, policy=policy)
+    if not isinstance(model, Workload) and str(costs).strip().lower() in GRAPPLER_COSTS:
+        options.setdefault("unknown_as_one", True)
     workload = load(model, **options)
     estimator.initialize(workload)
     return estimator.predict_costs(workload.graph)

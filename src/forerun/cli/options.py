@@ -34,7 +34,7 @@ Policy = Annotated[
     Option(
         "--policy",
         metavar="POLICY",
-        help="in-order, fifo, lifo, first-ready, composite or priority. Default: as the model's runtime does.",
+        help="in-order, fifo, lifo, first-ready, composite or priority. Default: the runtime's own.",
     ),
 ]
 Threads = Annotated[
@@ -63,6 +63,7 @@ class Binding:
         list[str] | None, _repeatable("--branch", "NODE=then|else", "Choose the branch of a conditional.")
     ] = None
     trips: Annotated[list[str] | None, _repeatable("--trips", "NODE=N", "Say how often a loop runs.")] = None
+    signature: Annotated[str | None, Option(metavar="NAME", help="The signature of a SavedModel.")] = None
 
     def options(self) -> "LoadOptions":
         return {
@@ -72,6 +73,7 @@ class Binding:
             "fetches": self.fetch or (),
             "branches": assignments("--branch", self.branch, _branch, "NODE=then or NODE=else"),
             "trips": assignments("--trips", self.trips, int, "NODE=10"),
+            "signature": self.signature,
         }
 
 

@@ -1,11 +1,15 @@
 """What a cost model is, and what it answers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from forerun.graph.conventions import GrapplerConventions
 from forerun.graph.op import Op
-from forerun.hardware.cluster import Device
+from forerun.graph.workload import Policy, Workload
+from forerun.hardware.cluster import Cluster, Device
+from forerun.hardware.placer import Placer
 
 Basis = Literal["measured", "calibrated", "fitted", "borrowed", "roofline", "grappler", "given", "guess"]
 
@@ -30,6 +34,24 @@ class CostModel(ABC):
     name = "custom"
     caveat = ""
     """One sentence on how far its times can be trusted."""
+    conventions: GrapplerConventions | None = None
+    policy: Policy | None = None
+    """The default, if that is not the workload's own."""
+
+    def as_run(self, workload: Workload, cluster: Cluster) -> Workload:
+        """The graph to price: what the runtime makes of the user's, by folding and fusing."""
+        return workload
+
+    def placer(self, cluster: Cluster) -> Placer:
+        return Placer(cluster)
+
+    def relative_range(self, times: Sequence[tuple[Op, Device, int]]) -> tuple[float, float] | None:
+        """Factors on the latency that hold the truth nine times in ten, given each op's total time in ns."""
+        return None
+
+    def overheads(self, device: Device, persistent_bytes: int, live_bytes: int) -> dict[str, int]:
+        """Bytes that the runtime needs besides the peak, by name. A model fits if the largest does too."""
+        return {}
 
     @abstractmethod
     def price(self, op: Op, device: Device) -> Costs: ...

@@ -30,19 +30,20 @@ class AnalyticalCostEstimator(CostEstimator):
         priorities: Mapping[str, int] | None = None,
     ) -> None:
         self._cluster = cluster
-        self._model = cost_model(costs)
+        self._costs = costs
         self._priorities = priorities
         self._policy = policy_named(policy) if policy else "priority" if priorities else None
         self._priced: Priced | None = None
 
     def initialize(self, workload: Workload) -> None:
         super().initialize(workload)
+        self._model = cost_model(self._costs, workload, self._cluster)
         self._priced = None
 
     def predict_costs(self, graph: Graph) -> Prediction:
         if self._priced is None or not self._priced.serves(graph):
             self._priced = Priced.of(self.workload.with_graph(graph), self._cluster, self._model)
-        priced, policy = self._priced, self._policy or self.workload.policy
+        priced, policy = self._priced, self._policy or self._priced.policy
         priorities = None
         if self._priorities is not None:
             for name in self._priorities:

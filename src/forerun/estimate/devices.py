@@ -32,11 +32,14 @@ def device_results(outcome: Outcome) -> dict[str, DeviceResult]:
         present = sorted(np.unique(step_type[steps]).tolist(), key=lambda op_type: -by_type[op_type])
         peak_bytes, peak_moment = int(timeline.peak_bytes[index]), timeline.memory.peak_moment[index]
         starting = np.flatnonzero(timeline.moments.start[: timeline.steps] == peak_moment)
+        persistent_bytes = int(timeline.persistent_bytes[index])
+        overheads = outcome.model.overheads(device, persistent_bytes, peak_bytes - persistent_bytes)
         results[device.name] = DeviceResult(
             busy_ns=int(timeline.loads.busy_ns[index]),
             peak_bytes=peak_bytes,
-            persistent_bytes=int(timeline.persistent_bytes[index]),
-            fits=not peak_bytes or device.holds(peak_bytes),
+            persistent_bytes=persistent_bytes,
+            fits=not peak_bytes or device.holds(peak_bytes + max(overheads.values(), default=0)),
+            overhead_bytes=overheads,
             capacity_bytes=device.memory,
             reserved_bytes=device.reserved,
             peak_node=outcome.step_names[starting[0]] if len(starting) else None,

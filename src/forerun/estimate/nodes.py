@@ -28,6 +28,7 @@ class _Lister:
         timeline = outcome.timeline
         program, run, memory = timeline.program, timeline.run, timeline.memory
         self.program, self.graph, self.names = program, outcome.graph, outcome.step_names
+        self.origins = outcome.origins
         self.devices, self.listed = program.cluster.names, outcome.step_listed.tolist()
         self.placement, self.step_device = outcome.placement.tolist(), run.placement.tolist()
         self.basis, self.bound = outcome.placed(outcome.prices.basis).tolist(), outcome.bound.tolist()
@@ -74,6 +75,7 @@ class _Lister:
             basis=BASES[self.basis[position]],
             bound=BOUNDS[self.bound[position]],
             folded=step is None,
+            origins=tuple(self.origins.get(graph.names[position], ())),
             inputs=() if step is None else self._waits_for(step),
             outputs=tuple(
                 self._output(Port(position, port), freed.get(port)) for port in range(len(op.outputs))
@@ -113,6 +115,7 @@ class _Lister:
             basis="grappler" if program.conventions else "roofline",
             bound=None,
             folded=False,
+            origins=(),
             inputs=(self.names[step - 1],) if receive else self._called(producer),
             outputs=() if port.port == CONTROL else (self._output(port, self.freed[len(self.home) + hop]),),
         )

@@ -1,5 +1,6 @@
 """A timeline together with the prices behind it, read by node of the graph."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.compiled import Flags, Indices, Int64s
+from forerun.costs.model import CostModel
 from forerun.costs.prices import BASES, Prices
 from forerun.estimate.results import Bound
 from forerun.graph.graph import Graph
@@ -26,6 +28,8 @@ class Outcome:
     timeline: Timeline
     prices: Prices
     placement: Indices
+    model: CostModel
+    origins: Mapping[str, Sequence[str]]
 
     @property
     def graph(self) -> Graph:
@@ -65,6 +69,14 @@ class Outcome:
         """Of the time of all nodes."""
         total = self.duration_ns.sum(dtype=np.float64)
         return float(self.duration_ns[chosen].sum(dtype=np.float64) / total) if total else 0.0
+
+    def relative_range(self) -> tuple[float, float] | None:
+        devices = self.timeline.program.cluster.devices
+        time_ns = np.zeros(self.prices.basis.shape, np.int64)
+        np.add.at(time_ns, (self.graph.op_index, self.placement), self.duration_ns)
+        priced = np.argwhere((time_ns > 0) & (self.prices.basis != BASES.index("given"))).tolist()
+        times = [(self.graph.ops[op], devices[device], int(time_ns[op, device])) for op, device in priced]
+        return self.model.relative_range(times) if times else None
 
     @cached_property
     def step_names(self) -> list[str]:

@@ -36,13 +36,17 @@ class Prediction:
     latency_ns: int
     _totals: Totals
     _outcome: Outcome
-    latency_range_ns: tuple[int, int] | None = None
-    """Should hold the truth nine times in ten; None where there is no ground for one."""
     notes: Sequence[str] = ()
     _warnings: Sequence[str] = field(default=())
 
     def __repr__(self) -> str:
         return f"<Prediction for {self.model}: {format_time(self.latency_ns)}>"
+
+    @cached_property
+    def latency_range_ns(self) -> tuple[int, int] | None:
+        """Should hold the truth nine times in ten; None where there is no ground for one."""
+        factors = self._outcome.relative_range()
+        return factors and (round(self.latency_ns * factors[0]), round(self.latency_ns * factors[1]))
 
     @property
     def ops(self) -> int:

@@ -13,7 +13,7 @@ from forerun.estimate.prediction import Prediction
 from forerun.estimate.results import Totals
 from forerun.estimate.totals import count
 from forerun.graph.graph import Graph
-from forerun.graph.workload import Cut, Workload
+from forerun.graph.workload import Cut, Policy, Workload
 from forerun.hardware.cluster import Cluster
 from forerun.hardware.placer import Placer
 from forerun.schedule.program import Program, lower
@@ -22,7 +22,9 @@ from forerun.schedule.timeline import Timeline
 
 @dataclass(frozen=True, eq=False)
 class Priced:
+    written: Graph
     workload: Workload
+    """As it runs, which the cost model may have rewritten."""
     cut: Cut
     totals: Totals
     model: CostModel
@@ -33,13 +35,32 @@ class Priced:
     @classmethod
     def of(cls, workload: Workload, cluster: Cluster, model: CostModel) -> "Priced":
         cut = workload.cut()
+        totals = count(cut.graph)
+        as_run = model.as_run(workload, cluster)
+        if as_run.graph is not workload.graph:
+            cut = as_run.cut()
         prices = price_graph(cut.graph, cluster, model)
-        program = lower(cut.graph, cut.fetches, cluster, prices.durations())
-        return cls(workload, cut, count(cut.graph), model, prices, program, Placer(cluster))
+        program = lower(
+            cut.graph,
+            cut.fetches,
+            cluster,
+            prices.durations(),
+            conventions=model.conventions,
+            reuses=as_run.reuses,
+        )
+        return cls(workload.graph, as_run, cut, totals, model, prices, program, model.placer(cluster))
+
+    @property
+    def policy(self) -> Policy:
+        return self.model.policy or self.workload.policy
 
     def serves(self, graph: Graph) -> bool:
-        """Whether a graph differs from the workload's in placement alone."""
-        return graph.structure is self.workload.graph.structure and self.cut.positions is not None
+        """Whether this is the graph that was priced, or differs from it in placement alone."""
+        return graph is self.written or (self._follows_written and graph.structure is self.written.structure)
+
+    @property
+    def _follows_written(self) -> bool:
+        return self.workload.graph is self.written and self.cut.positions is not None
 
     @cached_property
     def can_run(self) -> Flags:
@@ -48,9 +69,9 @@ class Priced:
         return able
 
     def place(self, graph: Graph) -> Indices:
-        """A device for each node of the cut graph, as `graph` asks: the workload's, or one that it serves."""
+        """A device for each node of the cut graph, as a graph that it serves asks."""
         requests = self.cut.graph
-        if self.cut.positions is not None:
+        if self._follows_written:
             requests = requests.placed(graph.device_index[self.cut.positions], graph.device_names)
         if not self.prices.refusals:
             return self.placer.place(requests, self.can_run)
@@ -64,7 +85,7 @@ class Priced:
         return placement
 
     def prediction(self, timeline: Timeline, placement: Indices, policy: str) -> Prediction:
-        outcome = Outcome(timeline, self.prices, placement)
+        outcome = Outcome(timeline, self.prices, placement, self.model, self.workload.origins)
         graph, devices = self.cut.graph, self.program.cluster.devices
         used = np.zeros_like(self.prices.inaccurate)
         used[graph.op_index, placement] = True

@@ -52,6 +52,8 @@ class NodeResult:
     bound: Bound | None
     folded: bool
     """Worked out before the run, so that it takes no time."""
+    origins: tuple[str, ...]
+    """The user's nodes whose work it does, where the runtime rewrote the graph."""
     inputs: tuple[str, ...]
     """The nodes and transfers that it waits for."""
     outputs: tuple[OutputResult, ...]
@@ -72,6 +74,8 @@ class DeviceResult:
     capacity_bytes: int | None
     reserved_bytes: int
     """The runtime's own share of the capacity; `fits` allows for it, and `peak_bytes` leaves it out."""
+    overhead_bytes: dict[str, int]
+    """What the runtime needs on top of the peak at one time or another; `fits` allows for the largest."""
     peak_node: str | None
     """What starts as the peak is reached."""
     live_at_peak: tuple[LiveTensor, ...]

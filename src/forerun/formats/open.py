@@ -9,8 +9,11 @@ from forerun.files import about
 from forerun.graph.workload import Model
 
 # Each module has `read(source) -> Model`, and is imported only when it is needed.
-_BY_SUFFIX = {".onnx": "onnx", ".json": "tasks"}
-_BY_CLASS = {"ModelProto": "onnx"}
+_BY_SUFFIX = {".onnx": "onnx", ".json": "tasks"} | dict.fromkeys((".pb", ".pbtxt", ".keras"), "tensorflow")
+_BY_CONTENT = {"saved_model.pb": "tensorflow", "saved_model.pbtxt": "tensorflow"}
+_BY_CLASS = {"ModelProto": "onnx"} | dict.fromkeys(
+    ("GraphDef", "MetaGraphDef", "ConcreteFunction", "PolymorphicFunction", "KerasSaveable"), "tensorflow"
+)
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -29,17 +32,25 @@ def _format_of(path: Path) -> str:
     if not path.exists():
         beside = [entry.name for entry in path.parent.glob(f"*{path.suffix}")] if path.suffix else []
         raise InputError(f"no such file{suggest(path.name, beside, or_list=False)}")
+    for marker, reader in _BY_CONTENT.items():
+        if (path / marker).is_file():
+            _check_start(path / marker)
+            return reader
     if not path.is_file():
-        raise InputError("this is not a file; give the model's own file")
+        raise InputError(f"this is not a file, nor a folder that holds {' or '.join(_BY_CONTENT)}")
+    _check_start(path)
+    if path.suffix.lower() not in _BY_SUFFIX:
+        raise InputError(f"not a format that forerun reads; it reads {', '.join(_BY_SUFFIX)}")
+    return _BY_SUFFIX[path.suffix.lower()]
+
+
+def _check_start(path: Path) -> None:
     with path.open("rb") as file:
         start = file.read(len(_LFS_POINTER))
     if not start:
         raise InputError("the file is empty")
     if start == _LFS_POINTER:
         raise InputError("this is a Git LFS pointer, not the model; fetch the real file with `git lfs pull`")
-    if path.suffix.lower() not in _BY_SUFFIX:
-        raise InputError(f"not a format that forerun reads; it reads {', '.join(_BY_SUFFIX)}")
-    return _BY_SUFFIX[path.suffix.lower()]
 
 
 def _read(reader: str, source: object) -> Model:

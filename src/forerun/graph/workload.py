@@ -31,6 +31,8 @@ class Bindings:
     """By the name of a conditional: whether it takes its "then" branch."""
     trips: Mapping[str, int] = field(default_factory=dict)
     """By the name of a loop: how often its body runs."""
+    signature: str | None = None
+    """Of a SavedModel."""
     unknown_as_one: bool = False
     """Leave unbound dimensions unknown instead of refusing them, as Grappler's rules do."""
 
@@ -66,6 +68,10 @@ class Workload:
     """What was settled and is worth stating, such as the trips of a loop."""
     model: Model | None = field(default=None, repr=False)
     bindings: Bindings = field(default_factory=Bindings, repr=False)
+    origins: Mapping[str, Sequence[str]] = field(default_factory=dict, repr=False)
+    """Of a graph that a runtime rewrote: for each node, the user's nodes whose work it does."""
+    reuses: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """For a tensor, an earlier one whose buffer the runtime gives it: in place, or once that is dead."""
 
     def with_graph(self, graph: Graph) -> "Workload":
         return replace(self, graph=graph)

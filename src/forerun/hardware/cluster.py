@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
+from pathlib import Path
 from typing import Literal
 
 from forerun.errors import InputError, suggest
@@ -45,6 +46,9 @@ class Device:
     architecture: str | None = None
     like: str | None = None
     """The catalogue entry, or "local", that it started from."""
+    threads: int | None = None
+    """Of a CPU: the threads that the runtime gives to one op."""
+    calibration: Path | None = None
 
     def __post_init__(self) -> None:
         owner = f'device "{self.name}"'

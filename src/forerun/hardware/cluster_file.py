@@ -85,16 +85,21 @@ class _DeviceTable(_Table):
     cores: int | None = None
     frequency: Annotated[float, BeforeValidator(units.parse_hertz)] | None = None
     architecture: str | None = None
+    calibration: Path | None = None
+    threads: int | None = Field(None, ge=1)
 
-    def devices(self, threads: int | None) -> list[Device]:
+    def devices(self, folder: Path, threads: int | None) -> list[Device]:
         if self.like:
-            base = named_device(self.like, threads)
+            base = named_device(self.like, self.threads or threads)
         elif self.name:
             base = Device(self.name)
         else:
             raise InputError('a device needs a "name", or a catalogue entry that it is "like"')
         given = {key: value for key, value in self if value is not None and key not in ("like", "count")}
-        device = replace(base, **given | {"flops": {**base.flops, **self.flops}})
+        if self.calibration:
+            given["calibration"] = folder / self.calibration.expanduser()
+        given["flops"] = {**base.flops, **self.flops}
+        device = replace(base, **given)
         return [device] if self.count is None else device.copies(self.count)
 
 
@@ -132,5 +137,5 @@ def read_cluster(path: Path, threads: int | None = None) -> Cluster:
             raise InputError("the file is nested too deeply") from None
         except ValidationError as error:
             raise explain(error, document, _KEYS) from None
-        devices = [device for table in file.device for device in table.devices(threads)]
+        devices = [device for table in file.device for device in table.devices(path.parent, threads)]
         return with_catalogue_links(Cluster(devices, [Link(**dict(table)) for table in file.link]))

@@ -65,6 +65,7 @@ def local_device(threads: int | None = None) -> Device:
         cores=cores,
         frequency=(frequency and round(frequency.max or frequency.current) * 1e6) or None,
         like=LOCAL,
+        threads=threads or cores,
     )
 
 

@@ -14,7 +14,7 @@ _SHOWN_TYPES = ("float32", "float16", "bfloat16", "int8")
 
 
 def device_data(device: Device) -> dict[str, Any]:
-    data = dict(vars(device))
+    data = vars(device) | {"calibration": device.calibration and str(device.calibration)}
     if entry := catalogue.entries().get(device.like or ""):
         link = {
             "name": entry.link_name,

@@ -49,7 +49,8 @@ def _verdict(device: DeviceResult, sure: bool = True) -> Text:
         return literal("no limit")
     if device.fits:
         return literal("fits", "green") if sure else literal("fits, as far as sizes are known", "yellow")
-    short = device.peak_bytes + device.reserved_bytes - device.capacity_bytes
+    beside = device.reserved_bytes + max(device.overhead_bytes.values(), default=0)
+    short = device.peak_bytes + beside - device.capacity_bytes
     return literal(f"does not fit, by {format_bytes(short)}", "bold red")
 
 
@@ -67,7 +68,10 @@ def _memory(prediction: Prediction) -> Iterator[Line]:
     live = format_bytes(device.peak_bytes - device.persistent_bytes)
     during = f" at {shortened(device.peak_node, 36)}" if device.peak_node else ""
     yield "", f"weights {format_bytes(device.persistent_bytes)} + live tensors {live}{during}"
-    if device.reserved_bytes:
+    if device.overhead_bytes:
+        parts = (f"{name} {format_bytes(size)}" for name, size in device.overhead_bytes.items())
+        yield "", f"on top of that: {'; '.join(parts)}"
+    elif device.reserved_bytes:
         yield (
             "",
             f"leaves out workspace, allocator slack and the runtime's {format_bytes(device.reserved_bytes)}",

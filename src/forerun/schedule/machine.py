@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from forerun.compiled import Flags, Floats, Indices, Int64s, inlined
+from forerun.graph.conventions import GrapplerConventions
 from forerun.hardware.cluster import Cluster
-from forerun.schedule.wiring import GrapplerConventions, Wiring
+from forerun.schedule.wiring import Wiring
 
 MOST_NS = 2**62 - 1
 """Kernels stop counting here, so that a sum of two times stays within int64. It is 146 years."""

@@ -130,6 +130,10 @@ def find_lifetimes(
             buffer = tensor
             if storage.alias[tensor] >= 0:
                 buffer = _buffer_on(wiring, machine, run, memory, storage.alias[tensor], device)
+            elif storage.reuse[tensor] >= 0:
+                earlier = memory.home[storage.reuse[tensor]]
+                if memory.place[earlier] == device and memory.bytes[earlier] >= memory.bytes[tensor]:
+                    buffer, memory.bytes[tensor] = earlier, 0
             memory.home[tensor] = buffer
             memory.dead[buffer] = max(
                 memory.dead[buffer], 2 * run.counts[STARTED] if storage.kept[tensor] else end

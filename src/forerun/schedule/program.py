@@ -1,18 +1,19 @@
 """A graph and a cluster lowered to arrays, ready to be simulated under any placement."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from forerun.compiled import Indices, Int64s
+from forerun.graph.conventions import GrapplerConventions
 from forerun.graph.graph import CONTROL, Graph, Port
 from forerun.hardware.cluster import Cluster
 from forerun.schedule.machine import Machine, machine_of
 from forerun.schedule.residents import Residents, find_residents, running_nodes
 from forerun.schedule.stepper import Ties
-from forerun.schedule.wiring import GrapplerConventions, Storage, Wiring, per_op, wire
+from forerun.schedule.wiring import Storage, Wiring, per_op, wire
 
 CANNOT_RUN = -1
 
@@ -97,11 +98,12 @@ def lower(
     *,
     conventions: GrapplerConventions | None = None,
     fold: bool = True,
+    reuses: Mapping[str, str] | None = None,
 ) -> Program:
     """The graph must be cut to its fetches. `duration_ns` is by [node of the graph, device]."""
     runs = running_nodes(graph) if fold and not conventions else np.ones(len(graph), np.bool_)
     nodes = np.flatnonzero(runs).astype(np.int32)
-    wiring, storage = wire(graph, fetches, runs, conventions)
+    wiring, storage = wire(graph, fetches, runs, conventions, reuses or {})
     return Program(
         graph=graph,
         cluster=cluster,

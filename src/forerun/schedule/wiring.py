@@ -1,13 +1,13 @@
 """A graph's edges and tensors as flat arrays. Nothing here depends on devices or placement."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from forerun.compiled import Flags, Indices, Int64s
 from forerun.errors import InputError
+from forerun.graph.conventions import GrapplerConventions
 from forerun.graph.graph import CONTROL, Graph, Port
 from forerun.graph.op import Op
 from forerun.graph.walks import offsets, owners, visit_order
@@ -15,17 +15,6 @@ from forerun.graph.work import View
 
 MOST_BYTES = 2**62
 _CONTROL_BYTES = 4
-
-
-@dataclass(frozen=True)
-class GrapplerConventions:
-    """Simulate as Grappler does: nothing is folded or aliased, and a transfer is a send and a receive."""
-
-    is_persistent: Callable[[Op], bool]
-    control_travels: bool = False
-    """Whether a control edge between devices gets a send and a receive too."""
-    hop_ns: int = 1
-    """What a send takes, and a receive."""
 
 
 class Wiring(NamedTuple):
@@ -55,6 +44,8 @@ class Storage(NamedTuple):
     """False if it takes no memory of its own there."""
     alias: Indices
     """An earlier tensor whose memory it shares, or -1."""
+    reuse: Indices
+    """An earlier tensor whose buffer it takes over if both are made on one device, or -1."""
     kept: Flags
     """Whether it stays until the end of the run, as a result."""
 
@@ -78,7 +69,11 @@ def output_bytes(graph: Graph) -> Int64s:
 
 
 def wire(
-    graph: Graph, fetches: Sequence[Port], runs: Flags, conventions: GrapplerConventions | None
+    graph: Graph,
+    fetches: Sequence[Port],
+    runs: Flags,
+    conventions: GrapplerConventions | None,
+    reuses: Mapping[str, str],
 ) -> tuple[Wiring, Storage]:
     """The arrays for the nodes where `runs` is set. Edges from the others are dropped."""
     nodes = np.flatnonzero(runs)
@@ -119,7 +114,7 @@ def wire(
     by_tensor = np.sort(input_tensor.astype(np.int64) << 32 | visit_rank[reader])
     reader_counts = np.bincount(input_tensor, minlength=len(tensor_node))
 
-    alias = np.full(len(tensor_node), -1, np.int32)
+    alias, reuse = np.full((2, len(tensor_node)), -1, np.int32)
     kept = np.zeros(len(tensor_node), np.bool_)
     if conventions:
         held = (reader_counts > 0) & ~per_op(graph, conventions.is_persistent)[nodes[tensor_node]]
@@ -132,6 +127,11 @@ def wire(
         of_running = runs[graph.input_node[viewed]]
         views, viewed = views[of_running], viewed[of_running]
         alias[views] = tensors(number[graph.input_node[viewed]], graph.input_port[viewed])
+        pairs = np.array([[graph.port(name) for name in pair] for pair in reuses.items()], np.int32)
+        pairs = pairs.reshape(-1, 2, 2)
+        pairs = pairs[runs[pairs[:, :, 0]].all(axis=1) & (pairs[:, 1, 0] < pairs[:, 0, 0])]
+        taker, giver = tensors(number[pairs[:, :, 0]], pairs[:, :, 1]).T
+        reuse[taker] = giver
 
     wiring = Wiring(
         input_start=input_start,
@@ -145,7 +145,7 @@ def wire(
         tensor_bytes=tensor_bytes,
         tensor_travels=is_data | bool(conventions and conventions.control_travels),
     )
-    return wiring, Storage(tensor_port, held, alias, kept)
+    return wiring, Storage(tensor_port, held, alias, reuse, kept)
 
 
 def _views(graph: Graph, node: Int64s, port: Indices) -> tuple[Int64s, Int64s]:
