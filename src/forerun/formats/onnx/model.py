@@ -70,6 +70,11 @@ class OnnxModel:
                     f'the shape of fed tensor "{tensor}" is open; add {shape_flag(tensor, spec.shape)}'
                 )
 
+        tested = (step.inputs for step in main.all_steps() if step.standard_type == "OptionalHasElement")
+        optional = dict.fromkeys(
+            name for names in tested for name in names if name in inputs and name in needed
+        )
+        warnings += [f'optional input "{name}" is taken as given' for name in optional]
         warnings += [f"{flag('dim', name, bindings.dims[name])} has no effect" for name in dimensions.unused]
         return Workload(
             graph_of(walk.trace.nodes),

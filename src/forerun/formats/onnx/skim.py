@@ -1,5 +1,6 @@
 """Parse an ONNX file without its weights, by seeking past them in protobuf's wire format."""
 
+from io import BytesIO
 from pathlib import Path
 from typing import BinaryIO
 
@@ -34,19 +35,22 @@ def skim(path: Path) -> onnx.ModelProto:
     """The model in the file, in which large tensors keep their name, type and shape alone."""
     try:
         with path.open("rb") as stream:
-            return onnx.ModelProto.FromString(_without_data(stream, path.stat().st_size, "model", 0))
+            skimmed = _without_data(stream, path.stat().st_size, "model", 0, _KEPT_BYTES)
+        return onnx.ModelProto.FromString(skimmed)
     except OSError as error:
         raise InputError(error.strerror or str(error)) from None
-    except DecodeError as error:
-        raise (too_deep() if "depth" in str(error).lower() else InputError(_FOREIGN)) from None
+    except DecodeError:
+        # Protobuf gives no cause. Walking into every message finds it, if it is the nesting.
+        _without_data(BytesIO(skimmed), len(skimmed), "model", 0, 0)
+        raise InputError(_FOREIGN) from None
 
 
 def too_deep() -> InputError:
     return InputError(f"its subgraphs are nested more than {MAX_NESTING} deep, which is the limit")
 
 
-def _without_data(stream: BinaryIO, size: int, kind: str, depth: int) -> bytes:
-    """The next `size` bytes, which are one message, less its large data."""
+def _without_data(stream: BinaryIO, size: int, kind: str, depth: int, most: int) -> bytes:
+    """The next `size` bytes, which are one message, less its data of more than `most` bytes."""
     if depth > 3 * MAX_NESTING + 6:
         raise too_deep()
     kept = bytearray()
@@ -68,15 +72,15 @@ def _without_data(stream: BinaryIO, size: int, kind: str, depth: int) -> bytes:
         length = _read_varint(stream)
         inner = _HOLDERS[kind].get(field)
         if (missing := stream.tell() + length - end) > 0:
-            cut_short = kind == "model" and inner and kept.startswith(b"\x08")  # ir_version comes first
+            cut_short = kind == "model" and kept.startswith(b"\x08")  # ir_version comes first
             raise InputError(f"it is truncated: {missing:,} bytes are missing" if cut_short else _FOREIGN)
         if inner == "node":
             check_node_count(nodes := nodes + 1)
-        if is_data and (length > _KEPT_BYTES or field == onnx.TensorProto.STRING_DATA_FIELD_NUMBER):
+        if is_data and (length > most or field == onnx.TensorProto.STRING_DATA_FIELD_NUMBER):
             stream.seek(length, 1)
             continue
-        if inner and length > _KEPT_BYTES:
-            content = _without_data(stream, length, inner, depth + 1)
+        if inner and length > most:
+            content = _without_data(stream, length, inner, depth + 1, most)
         else:
             content = stream.read(length)
         kept += _varint(tag) + _varint(len(content)) + content

@@ -1,5 +1,6 @@
 """ONNX's element types, declared shapes and stored tensors, as plain values."""
 
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,8 +31,9 @@ def dtype_name(code: int) -> str:
 
 
 def is_small(spec: TensorSpec) -> bool:
-    """Whether its contents are worth following."""
-    return spec.known and spec.dtype in NUMPY_DTYPES and spec.size <= MAX_VALUE_SIZE
+    """Whether its contents are worth following. An empty tensor with huge other axes is not."""
+    extent = prod(dim or 1 for dim in spec.dims)
+    return spec.known and spec.dtype in NUMPY_DTYPES and extent <= MAX_VALUE_SIZE
 
 
 class Declared(NamedTuple):

@@ -66,7 +66,8 @@ def group_query_attention(op: Op) -> Specs:
     batch, queries, width = shape_of(op, 0)
     head_size = _each(width, heads if op.optional_input(1) else heads + 2 * kv_heads)
     past = _cached(op, 3)
-    total = max(int(op.values[6].item()), past or 0) if 6 in op.values else _plus(past, queries)
+    has_room = 6 in op.values and past is not None and op.values[6].item() <= past
+    total = past if has_room else _plus(past, queries)
     caches = [
         TensorSpec((batch, kv_heads, total, cache.dims[-1]), cache.dtype)
         for cache in (op.optional_input(i) or replace(op.input(0), shape=(head_size,)) for i in (3, 4))

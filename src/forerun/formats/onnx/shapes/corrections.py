@@ -112,6 +112,8 @@ def conv(op: Op) -> Specs:
 @shape_rule("Gemm")
 def gemm(op: Op) -> Specs:
     left, right = (op.input(position).shape or (None, None) for position in (0, 1))
+    if len(left) != 2:  # which only the newest opsets allow
+        return infer(op)
     rows, inner = reversed(left) if op.attribute("transA") else left
     other_inner, columns = reversed(right) if op.attribute("transB") else right
     if None not in (inner, other_inner) and inner != other_inner:
@@ -131,6 +133,15 @@ def slice_(op: Op) -> Specs:
     )
     cut = range(len(data.shape)) if axes is None else [int(axis) % len(data.shape) for axis in axes]
     return [replace(data, shape=tuple(None if i in cut else dim for i, dim in enumerate(data.shape)))]
+
+
+@shape_rule("Pad")
+def pad(op: Op) -> Specs:
+    """onnx reads the axes only as int64."""
+    if 3 in op.values:
+        inputs = (*op.inputs[:3], replace(op.input(3), dtype="int64"))
+        op = replace(op, inputs=inputs, values={**op.values, 3: op.values[3].astype(np.int64)})
+    return infer(op)
 
 
 @shape_rule("NonZero")

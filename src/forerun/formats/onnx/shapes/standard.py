@@ -34,7 +34,7 @@ def _schema(op: Op) -> OpSchema | None:
 
 @cache
 def _attribute_types(schema: OpSchema) -> dict[str, Any]:
-    return {name: attribute.type.value for name, attribute in schema.attributes.items()}
+    return {name: cast(Any, attribute.type).value for name, attribute in schema.attributes.items()}
 
 
 def node_proto(op: Op) -> onnx.NodeProto:
