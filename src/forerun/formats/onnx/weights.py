@@ -1,0 +1,139 @@
+"""The data of an ONNX model's tensors: finding it, standing in for it, and saving a model with it."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from math import prod, sqrt
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from forerun.errors import some_of
+from forerun.formats.onnx.tensors import dtype_name, text
+from forerun.graph.tensor import TensorSpec, is_float
+
+MOST_INLINE_BYTES = 1_800_000_000
+"""Of weights in the model's own file, which protobuf limits to 2 GiB."""
+
+_SMALL_BYTES = 8192  # runtimes read sizes and axes from the model itself, so these stay in it
+_ALIGNMENT = 4096  # lets a runtime map the data
+
+
+def tensors_of(model: onnx.ModelProto) -> Iterator[TensorProto]:
+    """Every stored tensor: initializers and attributes, in subgraphs and functions too."""
+    yield from _in_graph(model.graph)
+    for function in model.functions:
+        yield from _in_attributes(function.attribute_proto)
+        yield from _in_attributes(attribute for node in function.node for attribute in node.attribute)
+
+
+def _in_graph(graph: onnx.GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+    yield from _in_attributes(attribute for node in graph.node for attribute in node.attribute)
+
+
+def _in_attributes(attributes: Iterable[onnx.AttributeProto]) -> Iterator[TensorProto]:
+    for attribute in attributes:
+        if attribute.HasField("t"):
+            yield attribute.t
+        yield from attribute.tensors
+        if attribute.HasField("sparse_tensor"):
+            yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
+        for graph in (attribute.g,) if attribute.HasField("g") else attribute.graphs:
+            yield from _in_graph(graph)
+
+
+def _is_external(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
+
+
+def _spec(tensor: TensorProto) -> TensorSpec:
+    return TensorSpec(tuple(tensor.dims), dtype_name(tensor.data_type))
+
+
+def _locate(tensor: TensorProto, source: Path | None) -> tuple[Path, int] | None:
+    """The file and offset of external data, if all of it is there and inside the folder of `source`."""
+    entries = {entry.key: text(entry.value) for entry in tensor.external_data}
+    location = Path(entries.get("location", ""))
+    if source is None or location.anchor or ".." in location.parts:
+        return None
+    try:
+        path, offset = (source.parent / location).resolve(), int(entries.get("offset", 0))
+        # Download caches link a model and its data into one other folder.
+        inside = any(map(path.is_relative_to, (source.parent.resolve(), source.resolve().parent)))
+        whole = inside and path.is_file() and 0 <= offset <= path.stat().st_size - _spec(tensor).bytes
+    except (OSError, RuntimeError, ValueError):
+        return None
+    return (path, offset) if whole else None
+
+
+def absent_weights(model: onnx.ModelProto, source: Path | None) -> list[str]:
+    """The tensors whose external data cannot be had. `source` is the file that the model came from."""
+    return [text(t.name) for t in tensors_of(model) if _is_external(t) and not _locate(t, source)]
+
+
+def stand_in_warnings(absent: list[str]) -> list[str]:
+    cause = f"the data of {some_of(absent, 3)} is not in the model's folder"
+    return [f"{cause}, so random weights stand in: times hold, but outputs mean nothing"] if absent else []
+
+
+def stand_in(tensor: TensorProto) -> bytes:
+    """Values that keep activations in a normal range, and differ by name, as runtimes share equal weights."""
+    spec = _spec(tensor)
+    random = np.random.default_rng(zlib.crc32(text(tensor.name).encode()))
+    if spec.dtype in ("float16", "bfloat16", "float32", "float64"):
+        values = random.random(spec.size, np.float32)
+        if sum(extent > 1 for extent in spec.dims) > 1:
+            values -= 0.5
+            values *= sqrt(12 / max(prod(spec.dims[1:]), spec.dims[0]))
+        else:  # a scale or a variance must be positive
+            values = 0.5 + values / 2
+        return values.astype(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type), copy=False).tobytes()
+    if spec.bytes <= spec.size and spec.dtype != "bool" and not is_float(spec.dtype):
+        return random.bytes(spec.bytes)
+    return bytes(spec.bytes)  # zero is a valid index into anything
+
+
+def _data(tensor: TensorProto, source: Path | None) -> bytes:
+    if not _is_external(tensor):
+        return tensor.raw_data
+    if not (found := _locate(tensor, source)):
+        return stand_in(tensor)
+    with found[0].open("rb") as file:
+        file.seek(found[1])
+        return file.read(_spec(tensor).bytes)
+
+
+def _set_inline(tensor: TensorProto, data: bytes) -> None:
+    tensor.raw_data = data
+    tensor.ClearField("external_data")
+    tensor.ClearField("data_location")
+
+
+def load_weights(model: onnx.ModelProto, source: Path | None) -> None:
+    """Bring external data into the model, with stand-ins for what is absent."""
+    for tensor in filter(_is_external, tensors_of(model)):
+        _set_inline(tensor, _data(tensor, source))
+
+
+def save(model: onnx.ModelProto, path: Path, source: Path | None = None) -> None:
+    """Write a model that needs nothing from `source`. Large weights go to PATH.data. Alters the model."""
+    tensors = list(tensors_of(model))
+    if sum(_spec(tensor).bytes for tensor in tensors) <= MOST_INLINE_BYTES:
+        load_weights(model, source)
+    else:
+        location = f"{path.name}.data"
+        with path.with_name(location).open("wb") as file:
+            for tensor in tensors:
+                if not _is_external(tensor) and not tensor.HasField("raw_data"):
+                    continue
+                data = _data(tensor, source)
+                _set_inline(tensor, data if len(data) <= _SMALL_BYTES else b"")
+                if len(data) > _SMALL_BYTES:
+                    offset = file.seek(-file.tell() % _ALIGNMENT, 1)
+                    onnx.external_data_helper.set_external_data(tensor, location, offset, file.write(data))
+                    tensor.ClearField("raw_data")
+    path.write_bytes(model.SerializeToString())

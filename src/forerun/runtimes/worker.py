@@ -1,0 +1,125 @@
+"""The child's side of `child.py`: answer requests until the parent goes away."""
+
+import ctypes
+import logging
+import os
+import pickle
+import shutil
+import signal
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from queue import SimpleQueue
+from threading import Lock, Thread
+from typing import IO, Any, NamedTuple
+
+from forerun.errors import InputError
+
+OUT_OF_MEMORY = "ran out of memory; try a smaller input"
+
+_PR_SET_PDEATHSIG = 1
+_LONGEST_MESSAGE = 500
+_MEMORY_WORDS = ("bad_alloc", "failed to allocate", "unable to allocate", "out of memory", "oom when alloc")
+
+
+class Request(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    on: int | None = None
+    """The held object that is the first argument."""
+    keep_as: int | None = None
+
+
+@dataclass
+class _Parent:
+    answers: IO[bytes] | None = None
+    folder: str | None = None
+    lock: Lock = field(default_factory=Lock)
+
+    def tell(self, kind: str, content: object) -> None:
+        if self.answers:
+            data = pickle.dumps((kind, content), pickle.HIGHEST_PROTOCOL)
+            with self.lock:
+                self.answers.write(data)
+                self.answers.flush()
+
+
+_parent = _Parent()
+
+
+def progress(message: object) -> None:
+    """Hand anything that pickles to the parent's `on_progress`. Outside a child it does nothing."""
+    _parent.tell("progress", message)
+
+
+def scratch_folder() -> Path:
+    """A new, empty folder. In a child it is removed however the child ends."""
+    return Path(tempfile.mkdtemp(dir=_parent.folder))
+
+
+def one_line(message: str) -> str:
+    line = " ".join(message.split())
+    return line if len(line) <= _LONGEST_MESSAGE else line[:_LONGEST_MESSAGE] + "..."
+
+
+def means_out_of_memory(message: str) -> bool:
+    return any(words in message.lower() for words in _MEMORY_WORDS)
+
+
+def write_frame(stream: IO[bytes], data: bytes) -> None:
+    stream.write(len(data).to_bytes(8))
+    stream.write(data)
+    stream.flush()
+
+
+class _ToParent(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _parent.tell("log", (record.levelno, record.getMessage()))
+
+
+def serve(parent_id: str, folder: str) -> None:
+    _parent.answers, _parent.folder = os.fdopen(os.dup(1), "wb"), folder
+    os.dup2(2, 1)  # whatever a runtime prints must not mix with the answers
+    if sys.platform == "linux":
+        # The reader below cannot end a process whose runtime holds the interpreter's lock.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != int(parent_id):
+            return
+        with suppress(OSError):  # when memory runs out, this process is the one to go
+            Path("/proc/self/oom_score_adj").write_text("1000")
+    log = logging.getLogger("forerun")
+    log.setLevel(logging.INFO)
+    log.addHandler(_ToParent())
+    requests: SimpleQueue[bytes] = SimpleQueue()
+    Thread(target=_read, args=(requests, folder), daemon=True).start()
+    held: dict[int, object] = {}
+    while True:
+        try:
+            _parent.tell("result", _answer(pickle.loads(requests.get()), held))
+        except InputError as error:
+            _parent.tell("refused", str(error))
+        except Exception as error:  # each runtime has exceptions of its own
+            starved = isinstance(error, MemoryError) or means_out_of_memory(str(error))
+            cause = OUT_OF_MEMORY if starved else f"failed: {one_line(str(error) or repr(error))}"
+            _parent.tell("failed", (cause, traceback.format_exc()))
+
+
+def _answer(request: Request, held: dict[int, object]) -> object:
+    subject = () if request.on is None else (held[request.on],)
+    result = request.function(*subject, *request.args, **request.kwargs)
+    if request.keep_as is None:
+        return result
+    held[request.keep_as] = result
+    return None
+
+
+def _read(requests: SimpleQueue[bytes], folder: str) -> None:
+    while size := int.from_bytes(sys.stdin.buffer.read(8)):
+        requests.put(sys.stdin.buffer.read(size))
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
