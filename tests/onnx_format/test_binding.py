@@ -80,6 +80,11 @@ def test_a_size_that_the_model_cannot_take_names_the_node(call, weight):
         bind(parse(f"g (float[1,2,n] x) => (y) {{ [clash] y = {call} }}", w=weight), dims={"n": 5})
 
 
+def test_an_attribute_of_the_wrong_type_names_the_node():
+    with pytest.raises(InputError, match=r'node "soft".*axis has the wrong type'):
+        bind(parse('g (float[4] x) => (y) { [soft] y = Softmax<axis="last">(x) }'))
+
+
 def test_sizes_travel_through_shape_gather_concat_reshape():
     text = """g (float[batch,seq,8] x) => (y) {
         s = Shape(x)  lead = Gather(s, both)  target = Concat<axis=0>(lead, heads)

@@ -41,7 +41,10 @@ def node_proto(op: Op) -> onnx.NodeProto:
     """A node that applies the op, which must be one that onnx defines, to inputs i0, i1 and so on."""
     schema = _schema(op)
     assert schema is not None
-    outputs = max(len(op.outputs), schema.min_output, min(op.attribute("num_outputs", 0), 65_536))
+    # An op from `GraphBuilder` has no opset, and does not know how many outputs it will have.
+    outputs = max(
+        len(op.outputs), schema.min_output, 0 if "opset" in op.attributes else op.attribute("num_outputs", 0)
+    )
     node = onnx.NodeProto(
         op_type=op.type,
         domain=schema.domain,
@@ -53,7 +56,10 @@ def node_proto(op: Op) -> onnx.NodeProto:
             value = op.attributes[name]
             if kind == onnx.AttributeProto.FLOAT:
                 value = float(value)
-            node.attribute.append(helper.make_attribute(name, value, attr_type=kind))
+            try:
+                node.attribute.append(helper.make_attribute(name, value, attr_type=kind))
+            except (AssertionError, TypeError, ValueError):
+                raise ValueError(f"{name} has the wrong type") from None
     return node
 
 
