@@ -1,0 +1,1 @@
+"""Read TensorFlow models without TensorFlow."""
