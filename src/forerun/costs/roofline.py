@@ -3,6 +3,7 @@
 from forerun.costs.model import CostModel, Costs
 from forerun.errors import InputError
 from forerun.graph.op import Op
+from forerun.graph.registry import lacks_rule
 from forerun.graph.work import Free, Matrix, Unknown, pieces
 from forerun.hardware.cluster import Device
 
@@ -60,16 +61,15 @@ class Roofline(CostModel):
             if device.bandwidth is None:
                 raise InputError(f'device "{device.name}" has no bandwidth, which this model needs')
             memory_ns, launch_ns = whole_ns(op.bytes, device.bandwidth), device.launch_ns
-        no_rule, unknown_shapes = isinstance(op.work, Unknown), op.unknown_shapes
-        guessed = no_rule or unknown_shapes or bool(self.warnings(op, device))
+        guessed = isinstance(op.work, Unknown) or op.unknown_shapes or bool(self.warnings(op, device))
         return Costs(
             launch_ns + max(compute_ns, memory_ns),
             compute_ns,
             memory_ns,
             basis="guess" if guessed else "roofline",
             inaccurate=guessed,
-            ops_with_unknown_shapes=unknown_shapes,
-            ops_without_rule=no_rule,
+            ops_with_unknown_shapes=op.unknown_shapes,
+            ops_without_rule=lacks_rule(op),
         )
 
     def warnings(self, op: Op, device: Device) -> list[str]:

@@ -20,5 +20,5 @@ def count(graph: Graph) -> Totals:
         matrix_flops += op.work.matrix_flops * run_count
         if isinstance(op.work, Weight):
             parameters += op.work.parameters * node_count
-            parameter_bytes += sum(spec.bytes for spec in op.outputs) * node_count
+            parameter_bytes += (op.work.handle_bytes + sum(spec.bytes for spec in op.outputs)) * node_count
     return Totals(ops, flops, matrix_flops, parameters, parameter_bytes)

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from forerun.errors import InputError
 from forerun.graph.op import ONNX_DOMAIN, Op
 from forerun.graph.tensor import TensorSpec
-from forerun.graph.work import Work
+from forerun.graph.work import Unknown, Work
 
 Result = TypeVar("Result")
 Rule = Callable[[Op], Result]
@@ -60,7 +60,7 @@ class Registry(Generic[Result]):
         except InputError:
             raise
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-            if op.unknown_shapes:
+            if not all(spec.known for spec in (op.inputs if self._kind == "shape" else op.tensors) if spec):
                 return None
             inputs = ", ".join(map(str, op.inputs))
             raise InputError(f"{op.type} cannot take ({inputs}) with its attributes: {error}") from error
@@ -71,6 +71,11 @@ work_rule: Registry[Work] = Registry("work")
 
 shape_rule: Registry[Sequence[TensorSpec]] = Registry("shape")
 """Registers a function from an `Op` to its outputs. The `Op` holds an unknown tensor for each of them."""
+
+
+def lacks_rule(op: Op) -> bool:
+    """An op that has a rule also stays unknown when the rule needs a shape that is not known."""
+    return isinstance(op.work, Unknown) and work_rule.find(op.domain, op.type) is None
 
 
 def with_work(op: Op) -> Op:

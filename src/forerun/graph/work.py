@@ -48,6 +48,8 @@ class Weight(Free):
     """A stored tensor. `parameters` is not its element count if it is packed, or a quantisation scale."""
 
     parameters: int
+    handle_bytes: int = 0
+    """The size of a variable whose output is only a handle to it."""
 
 
 @dataclass(frozen=True, slots=True)

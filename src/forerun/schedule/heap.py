@@ -1,54 +1,62 @@
-"""Binary min-heaps for kernels, in rows base:base + size of an int64 array of (key, tie, item)."""
+"""Binary min-heaps for kernels, in rows base:base + size of an int64 array.
+
+A row is a key and a tag, which holds a tie-break above an item. Items are below 2**29, ties within ±2**33.
+"""
 
 import numpy as np
 
 from forerun.compiled import Int64s, inlined
 
-KEY, TIE, ITEM = range(3)
+KEY, _TAG = range(2)
+_ITEM_BITS = 29
 
 
 def heap_rows(capacity: int) -> Int64s:
-    return np.empty((capacity + 1, 3), np.int64)
+    return np.empty((capacity + 1, 2), np.int64)
 
 
 @inlined
-def _before(key: int, tie: int, other_key: int, other_tie: int) -> bool:
-    # No short circuit: the outcome is unpredictable, and a branch costs more than the comparisons.
-    return (key < other_key) | ((key == other_key) & (tie < other_tie))
+def _read(rows: Int64s, row: int) -> tuple[int, int]:
+    # An unsigned index spares the test for a negative one, which would lengthen every step of a descent.
+    return rows[np.uint64(row), KEY], rows[np.uint64(row), _TAG]
 
 
 @inlined
-def _settle(rows: Int64s, base: int, hole: int, key: int, tie: int, item: int) -> None:
+def _write(rows: Int64s, row: int, entry: tuple[int, int]) -> None:
+    rows[np.uint64(row), KEY], rows[np.uint64(row), _TAG] = entry
+
+
+@inlined
+def _before(entry: tuple[int, int], other: tuple[int, int]) -> bool:
+    # Without a branch, since the outcome cannot be predicted.
+    return entry[KEY] < other[KEY] + (entry[_TAG] < other[_TAG])
+
+
+@inlined
+def _settle(rows: Int64s, base: int, hole: int, entry: tuple[int, int]) -> None:
     while hole > 0:
         parent = (hole - 1) >> 1
-        if not _before(key, tie, rows[base + parent, KEY], rows[base + parent, TIE]):
+        if not _before(entry, _read(rows, base + parent)):
             break
-        for column in range(3):
-            rows[base + hole, column] = rows[base + parent, column]
+        _write(rows, base + hole, _read(rows, base + parent))
         hole = parent
-    rows[base + hole, KEY] = key
-    rows[base + hole, TIE] = tie
-    rows[base + hole, ITEM] = item
+    _write(rows, base + hole, entry)
 
 
 @inlined
 def push(rows: Int64s, base: int, size: int, key: int, tie: int, item: int) -> None:
     """The caller then adds one to its size."""
-    _settle(rows, base, size, key, tie, item)
+    _settle(rows, base, size, (key, tie << _ITEM_BITS | item))
 
 
 @inlined
 def pop(rows: Int64s, base: int, size: int) -> int:
     """The item with the lowest key, then the lowest tie. The caller then takes one from its size."""
-    top: int = rows[base, ITEM]
+    top = _read(rows, base)[_TAG] & ((1 << _ITEM_BITS) - 1)
     last, hole, child = size - 1, 0, 1
-    while child < last:
-        left = base + child
-        child += _before(rows[left + 1, KEY], rows[left + 1, TIE], rows[left, KEY], rows[left, TIE]) & (
-            child + 1 < last
-        )
-        for column in range(3):
-            rows[base + hole, column] = rows[base + child, column]
+    while child < last:  # the right child may be the last row itself, which is then simply moved early
+        child += _before(_read(rows, base + child + 1), _read(rows, base + child))
+        _write(rows, base + hole, _read(rows, base + child))
         hole, child = child, 2 * child + 1
-    _settle(rows, base, hole, rows[base + last, KEY], rows[base + last, TIE], rows[base + last, ITEM])
+    _settle(rows, base, hole, _read(rows, base + last))
     return top

@@ -11,6 +11,7 @@ import numpy as np
 
 from forerun.compiled import Indices, Int64s, inlined, kernel
 from forerun.schedule.events import Moments
+from forerun.schedule.heap import KEY, heap_rows, pop, push
 from forerun.schedule.machine import Machine
 from forerun.schedule.run import HOPS, STARTED, Run, arrival
 from forerun.schedule.wiring import Storage, Wiring
@@ -41,42 +42,31 @@ def moments_in_step_order(run: Run) -> Moments:
 def moments_in_time_order(run: Run) -> Moments:
     """At equal times, what was running ends first; the rest follows the order of the steps."""
     steps = int(run.counts[STARTED])
-    order, keys = run.order[:steps], np.empty((2, steps), np.int64)
-    shift = steps.bit_length()
+    keys, shift = np.empty(2 * steps, np.int64), (2 * steps).bit_length()
     # Sorting values is several times faster than sorting indices, so the index rides in the low bits.
     packs = int(run.end_ns[:steps].max(initial=0)).bit_length() + 1 + shift < 64
-    _sort_keys(run, order, shift if packs else -1, keys)
+    _sort_keys(run, shift if packs else -1, keys)
     if packs:
         keys.sort()
-        keys &= (1 << shift) - 1
-    else:
-        keys = keys.argsort(kind="stable")
-    moments = Moments(np.full(steps, -1, np.int32), np.empty(steps, np.int32))
-    _merge(run, order, keys[0], keys[1], moments)
-    return moments
+    by_phase = np.empty((2, steps), np.int32)
+    _number_moments(run.order, keys if packs else keys.argsort(kind="stable"), (1 << shift) - 1, by_phase)
+    return Moments(*by_phase)
 
 
 @kernel
-def _sort_keys(run: Run, order: Indices, shift: int, keys: Int64s) -> None:
-    for index in range(len(order)):
-        start_ns, end_ns = run.start_ns[order[index]], run.end_ns[order[index]]
-        keys[0, index], keys[1, index] = start_ns, 2 * end_ns + (start_ns == end_ns)
-        for row in range(2 if shift >= 0 else 0):
-            keys[row, index] = keys[row, index] << shift | index
+def _sort_keys(run: Run, shift: int, keys: Int64s) -> None:
+    """Entry 2i is the start of the i-th step taken, and 2i + 1 its end."""
+    for index in range(len(keys) // 2):
+        start_ns, end_ns = run.start_ns[run.order[index]], run.end_ns[run.order[index]]
+        for entry, key in ((2 * index, 2 * start_ns + 1), (2 * index + 1, 2 * end_ns + (start_ns == end_ns))):
+            keys[entry] = key if shift < 0 else key << shift | entry
 
 
 @kernel
-def _merge(run: Run, order: Indices, by_start: Int64s, by_end: Int64s, moments: Moments) -> None:
-    started = 0
-    for ended in range(len(order)):
-        ending = order[by_end[ended]]
-        while started < len(order):
-            starting = order[by_start[started]]
-            if moments.start[ending] >= 0 and run.start_ns[starting] >= run.end_ns[ending]:
-                break
-            moments.start[starting] = started + ended
-            started += 1
-        moments.end[ending] = started + ended
+def _number_moments(order: Indices, entries: Int64s, mask: int, by_phase: Indices) -> None:
+    for moment in range(len(entries)):
+        entry = entries[moment] & mask
+        by_phase[entry & 1, order[entry >> 1]] = moment
 
 
 def track_memory(wiring: Wiring, storage: Storage, machine: Machine, run: Run, moments: Moments) -> Memory:
@@ -93,8 +83,10 @@ def track_memory(wiring: Wiring, storage: Storage, machine: Machine, run: Run, m
         peak_moment=np.full(places, -1, np.int32),
     )
     find_lifetimes(wiring, storage, machine, run, moments, memory)
-    first_change = np.full(2 * run.counts[STARTED] + 1, -1, np.int32)
-    find_peaks(memory, first_change, np.empty(2 * buffers, np.int32), np.zeros(places, np.int64))
+    change = np.empty(2 * run.counts[STARTED] + 1, np.int64)
+    find_peaks(
+        memory, change, np.empty(len(change), np.int32), np.zeros(places, np.int64), heap_rows(buffers)
+    )
     return memory
 
 
@@ -144,19 +136,32 @@ def find_lifetimes(
 
 
 @kernel
-def find_peaks(memory: Memory, first_change: Indices, next_change: Indices, live: Int64s) -> None:
-    """Chain the births (2b) and deaths (2b + 1) of each moment, then walk the moments."""
+def find_peaks(memory: Memory, change: Int64s, place_of: Indices, live: Int64s, strays: Int64s) -> None:
+    """Add up the bytes born or dying at each moment, then walk the moments. The other arrays are scratch.
+
+    A moment changes one place, since a step frees only what it reads there. The exception is a control
+    tensor of Grappler's with a reader elsewhere: such a death waits in the heap `strays`.
+    """
+    end, stray_count = len(change) - 1, 0
+    for moment in range(end + 1):
+        change[moment], place_of[moment] = 0, -1
     for buffer in range(len(memory.bytes)):
-        if memory.bytes[buffer]:
-            next_change[2 * buffer] = first_change[memory.born[buffer]]
-            first_change[memory.born[buffer]] = 2 * buffer
-            next_change[2 * buffer + 1] = first_change[memory.dead[buffer]]
-            first_change[memory.dead[buffer]] = 2 * buffer + 1
-    for moment in range(len(first_change)):
-        change = first_change[moment]
-        while change >= 0:
-            place = memory.place[change >> 1]
-            live[place] += (1 - 2 * (change & 1)) * memory.bytes[change >> 1]
-            if live[place] > memory.peak_bytes[place]:
-                memory.peak_bytes[place], memory.peak_moment[place] = live[place], moment
-            change = next_change[change]
+        size, place = memory.bytes[buffer], memory.place[buffer]
+        born, dead = np.uint32(memory.born[buffer]), np.uint32(memory.dead[buffer])
+        change[born] += size
+        place_of[born] = place
+        if (place_of[dead] < 0) | (place_of[dead] == place) | (dead == end):
+            change[dead] -= size
+            place_of[dead] = place
+        else:
+            push(strays, 0, stray_count, np.int64(dead), 0, buffer)
+            stray_count += 1
+    for moment in range(end):
+        place = max(place_of[moment], 0)
+        live[place] += change[moment]
+        if live[place] > memory.peak_bytes[place]:
+            memory.peak_bytes[place], memory.peak_moment[place] = live[place], moment
+        while stray_count and strays[0, KEY] == moment:
+            buffer = pop(strays, 0, stray_count)
+            live[memory.place[buffer]] -= memory.bytes[buffer]
+            stray_count -= 1

@@ -63,7 +63,8 @@ def find_residents(graph: Graph, runs: Flags, is_persistent: Callable[[Op], bool
         raise InputError("the persistent bytes are beyond the range of int64")
     if is_persistent:
         own += made * per_op(graph, is_persistent)
-    size = np.where(runs, own, made)
+    behind_handle = [op.work.handle_bytes if isinstance(op.work, Weight) else 0 for op in graph.ops]
+    size = np.where(runs, own, made + np.array(behind_handle, np.int64)[graph.op_index])
 
     stands_for = _stored_forms(graph, runs, made)
     readers = owners(graph.input_start)

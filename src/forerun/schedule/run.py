@@ -121,8 +121,9 @@ def _release(run: Run, step: int) -> None:
 def _signal(run: Run, node: int, end_ns: int) -> None:
     run.ready_ns[node] = max(run.ready_ns[node], end_ns)
     run.pending[node] -= 1
-    if run.pending[node] == 0:
-        _release(run, node)
+    # Written whether or not the node is ready, to save an unpredictable branch.
+    run.released[run.counts[RELEASED]] = node
+    run.counts[RELEASED] += run.pending[node] == 0
 
 
 @inlined

@@ -1,0 +1,61 @@
+import json
+import os
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from forerun.cli.main import run
+
+# No deadline, since the first example may have to compile a kernel.
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_home(tmp_path_factory):
+    os.environ["FORERUN_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@dataclass
+class Finished:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+    @property
+    def error(self):
+        """The message of a refusal, which must be one line with exit status 2."""
+        lines = [line for line in self.err.splitlines() if not line.startswith(("forerun:", "warning:"))]
+        assert (self.status, self.out, len(lines)) == (2, "", 1), self
+        assert lines[0].startswith("error: ")
+        return lines[0]
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command line in this process: cli("predict", path, "--json").json"""
+
+    def call(*arguments):
+        capsys.readouterr()
+        status = run([str(argument) for argument in arguments])
+        return Finished(status, *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Write a file of text or bytes, and return its path."""
+
+    def save(name, content):
+        path = tmp_path / name
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return save
