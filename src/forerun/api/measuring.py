@@ -1,0 +1,71 @@
+"""`forerun.measure` and `forerun.compare`."""
+
+from collections.abc import Callable
+from typing import Any, Unpack
+
+from forerun.api.loading import LoadOptions, load
+from forerun.api.predicting import predict
+from forerun.costs.model import CostModel
+from forerun.estimate.comparison import Comparison
+from forerun.estimate.measurement import Measurement
+from forerun.estimate.measuring import MeasuringCostEstimator
+from forerun.graph.workload import Workload
+from forerun.hardware.targets import load_cluster
+from forerun.runtimes.child import DEFAULT_TIMEOUT_S
+from forerun.runtimes.inputs import Given, read_inputs
+from forerun.runtimes.runtime import runtime_for
+from forerun.runtimes.shapes import with_real_shapes
+
+
+class MeasureOptions(LoadOptions, total=False):
+    """As for `MeasuringCostEstimator` and `load`."""
+
+    runtime: str | None
+    steps: int | None
+    provider: str | None
+    inputs: Given
+    timeout_s: float | None
+    on_progress: Callable[[str], object] | None
+
+
+def measure(
+    model: object, *, threads: int | None = None, concurrency: int = 0, **options: Unpack[MeasureOptions]
+) -> Measurement:
+    """Run `model` on this machine: its latency, the time of each op, and its peak memory."""
+    return _measure(*_loaded(model, options), threads, concurrency)
+
+
+def compare(
+    model: object,
+    *,
+    costs: str | CostModel = "auto",
+    threads: int | None = None,
+    **options: Unpack[MeasureOptions],
+) -> Comparison:
+    """Predict `model` on this machine, measure it, and set the two side by side."""
+    workload, running = _loaded(model, options)
+    timeout_s = running.get("timeout_s", DEFAULT_TIMEOUT_S)
+    # Both sides must be about the same sizes, or a miss says nothing of the costs.
+    known = with_real_shapes(workload, running["inputs"], timeout_s=timeout_s)
+    predicted = predict(known, costs=costs, threads=threads)
+    return Comparison(predicted, _measure(workload, running, threads, 0))
+
+
+def _loaded(model: object, options: MeasureOptions) -> tuple[Workload, dict[str, Any]]:
+    """The workload, with the shapes of the given inputs, and the options that are about running it."""
+    running: dict[str, Any] = {"steps": None, **options, "inputs": read_inputs(options.get("inputs"))}
+    binding: Any = {key: running.pop(key) for key in options if key in LoadOptions.__annotations__}
+    if running["inputs"] and not isinstance(model, Workload):
+        shapes = {name: array.shape for name, array in running["inputs"].items()}
+        binding["shapes"] = shapes | dict(binding.get("shapes") or {})
+    workload = load(model, **binding)
+    runtime_for(workload, running.get("runtime"))
+    return workload, running
+
+
+def _measure(
+    workload: Workload, running: dict[str, Any], threads: int | None, concurrency: int
+) -> Measurement:
+    estimator = MeasuringCostEstimator(load_cluster(threads=threads), concurrency=concurrency, **running)
+    estimator.initialize(workload)
+    return estimator.predict_costs(workload.graph)

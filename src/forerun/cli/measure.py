@@ -1,0 +1,112 @@
+"""`forerun measure` and `forerun compare`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from forerun.cli import options
+from forerun.cli.limits import Limits
+from forerun.cli.output import check_destination, print_json, say
+from forerun.cli.results import Outputs
+from forerun.errors import InputError
+from forerun.units import parse_time_ns
+
+if TYPE_CHECKING:
+    from forerun.api.measuring import MeasureOptions
+
+
+@dataclass(frozen=True)
+class Running:
+    """The flags that say how a model is run."""
+
+    runtime: Annotated[
+        str | None, Option(metavar="NAME", help="onnxruntime or tensorflow. Default: the format's own.")
+    ] = None
+    provider: Annotated[
+        str | None, Option(metavar="NAME", help="ONNX Runtime's execution provider. Default: cpu.")
+    ] = None
+    steps: Annotated[
+        int | None, Option(min=1, metavar="N", help="Timed runs. Default: two seconds of them, at least 5.")
+    ] = None
+    inputs: Annotated[
+        Path | None, Option(metavar="FILE.npz", help="Arrays by input name. The rest are made up.")
+    ] = None
+    timeout: Annotated[
+        str, Option(metavar="SECONDS", help="The time limit for each of timing, profiling and weighing.")
+    ] = "600"
+
+    @contextmanager
+    def options(self, binding: options.Binding) -> Iterator["MeasureOptions"]:
+        """While they are in use, a terminal shows what is being done."""
+        from rich.console import Console
+
+        if not (timeout_ns := parse_time_ns(self.timeout)):
+            raise InputError("--timeout must be above 0")
+        with Console(stderr=True).status("reading") as status:
+            yield {
+                **binding.options(),
+                "runtime": self.runtime,
+                "provider": self.provider,
+                "steps": self.steps,
+                "inputs": self.inputs,
+                "timeout_s": timeout_ns / 1e9,
+                "on_progress": status.update,
+            }
+
+
+def measure(
+    model: options.Model,
+    *,
+    running: Running,
+    concurrency: Annotated[
+        int, Option(min=0, metavar="N", help="Runs at once, for throughput. 0: one after another.")
+    ] = 0,
+    threads: options.Threads = None,
+    binding: options.Binding,
+    output: Annotated[
+        Path | None, Option("-o", "--output", metavar="PROFILE", help="Save a profile, for --costs.")
+    ] = None,
+    limits: Limits,
+    outputs: Outputs,
+) -> None:
+    """Run the model on this machine, and measure latency, ops and memory."""
+    from forerun.api.measuring import measure
+
+    check_destination(output, model, running.inputs)
+    outputs.check(model, running.inputs)
+    if output and outputs.trace and output.resolve() == outputs.trace.resolve():
+        raise InputError(f"-o and --trace both name {output}")
+    with running.options(binding) as chosen:
+        measurement = measure(model, threads=threads, concurrency=concurrency, **chosen)
+    if output:
+        measurement.save(output)
+    outputs.give(measurement, "local")
+    limits.enforce(measurement)
+
+
+def compare(
+    model: options.Model,
+    *,
+    costs: options.Costs = "auto",
+    running: Running,
+    threads: options.Threads = None,
+    binding: options.Binding,
+    as_json: options.Json = False,
+) -> None:
+    """Set the prediction for this machine beside a measurement, largest misses first."""
+    from forerun.api.measuring import compare
+    from forerun.report.comparison import comparison_summary
+    from forerun.report.terminal import show
+
+    with running.options(binding) as chosen:
+        comparison = compare(model, costs=costs, threads=threads, **chosen)
+    for warning in comparison.warnings:
+        say("warning", warning)
+    if as_json:
+        print_json(comparison.to_dict())
+    else:
+        show(*comparison_summary(comparison))

@@ -1,0 +1,223 @@
+"""Estimating by running the model on a real runtime."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import numpy as np
+
+from forerun.errors import InputError, some_of
+from forerun.estimate.estimator import CostEstimator
+from forerun.estimate.measurement import Measurement
+from forerun.estimate.node_times import NodeTimes, TimedNodes, node_times
+from forerun.estimate.priced import Priced
+from forerun.estimate.profile import Conditions, Profile, profiled_nodes
+from forerun.graph.builder import graph_of
+from forerun.graph.graph import Graph
+from forerun.graph.workload import Bindings, Workload
+from forerun.hardware.cluster import Cluster, Device
+from forerun.hardware.local import LOCAL, core_count, processor_name
+from forerun.runtimes import timing
+from forerun.runtimes.child import DEFAULT_TIMEOUT_S, Child
+from forerun.runtimes.inputs import Arrays, Given, make_inputs, read_inputs
+from forerun.runtimes.runtime import Kernel, Setup, runtime_for
+from forerun.runtimes.shapes import check_room, depends_on_data, with_observed
+from forerun.runtimes.statistics import noise, robust_mean
+from forerun.schedule.simulate import simulate
+from forerun.units import format_time
+
+MAX_STEPS, MAX_THREADS = 10_000_000, 1024
+
+_FEWEST_FOR_A_RANGE = 3
+_MOST_UNPLACED = 0.05
+
+
+class _Runs(NamedTuple):
+    timing: timing.Timing
+    kernels: list[list[Kernel]]
+    live_bytes: int | None
+    warnings: Sequence[str]
+
+
+class MeasuringCostEstimator(CostEstimator):
+    """Runs each graph on this machine, in child processes that each have `timeout_s` seconds.
+
+    After a warm-up come `steps` timed runs (None: about two seconds of them), one after another or, with a
+    `concurrency`, on that many threads. `inputs` is a mapping or an .npz file; the rest are made up.
+    """
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        *,
+        steps: int | None,
+        concurrency: int = 0,
+        runtime: str | None = None,
+        provider: str | None = None,
+        inputs: Given = None,
+        timeout_s: float | None = DEFAULT_TIMEOUT_S,
+        on_progress: Callable[[str], object] | None = None,
+    ) -> None:
+        if steps is not None and not 1 <= steps <= MAX_STEPS:
+            raise InputError(f"steps must be from 1 to {MAX_STEPS:,}, not {steps}")
+        if not 0 <= concurrency <= MAX_THREADS:
+            raise InputError(f"concurrency must be from 0 to {MAX_THREADS:,}, not {concurrency}")
+        self._device = _this_machine(cluster, provider)
+        self._setup = Setup(self._device.threads or core_count(), self._device.slots, provider)
+        if self._setup.threads > MAX_THREADS:
+            raise InputError(f"threads must be at most {MAX_THREADS:,}, not {self._setup.threads}")
+        self._steps, self._concurrency, self._timeout_s = steps, concurrency, timeout_s
+        self._runtime_name, self._given = runtime, read_inputs(inputs)
+        self._tell = on_progress or (lambda stage: None)
+
+    def initialize(self, workload: Workload) -> None:
+        self._runtime = runtime_for(workload, self._runtime_name)
+        check_room(workload)
+        self._inputs = make_inputs(workload, self._given)
+        super().initialize(workload)
+
+    def predict_costs(self, graph: Graph) -> Measurement:
+        workload, seen = self.workload.with_graph(graph), Bindings()
+        inputs = self._inputs
+        if graph is not self.workload.graph:
+            inputs = make_inputs(workload) | inputs
+        runs = self._run(workload, inputs)
+        if workload.model and depends_on_data(workload):
+            self._tell("learning shapes")
+            seen = self._runtime.observe(workload, inputs, self._setup, self._timeout_s)
+            workload = with_observed(workload, seen)
+        self._tell("matching kernels to nodes")
+        return self._measurement(workload, self._runtime.as_run(workload, self._setup), seen, runs)
+
+    def _run(self, workload: Workload, inputs: Arrays) -> _Runs:
+        runtime = self._runtime
+        with TemporaryDirectory(prefix="forerun-") as folder:
+            job = runtime.prepare(workload, inputs, self._setup, Path(folder))
+
+            def child(stage: str, **environment: str) -> Child:
+                self._tell(stage)
+                what = f"{stage} {workload.name} on {runtime.title}"
+                return Child(what, timeout_s=self._timeout_s, environment={**job.environment, **environment})
+
+            with child("timing") as process:
+                timed = process.call(timing.time_job, runtime, job, self._steps, self._concurrency)
+            with child("profiling") as process:
+                expected = min(timed.samples_ns), int(workload.graph.repeats.sum())
+                kernels = process.call(timing.profile_job, runtime, job, *expected)
+            live_bytes = None
+            if timed.on_host and timed.running_bytes is not None:
+                with child("weighing", **timing.MEMORY_ENVIRONMENT) as process:
+                    live_bytes = process.call(timing.weigh_job, runtime, job)
+        return _Runs(timed, kernels, live_bytes, job.warnings)
+
+    def _measurement(self, workload: Workload, as_run: Workload, seen: Bindings, runs: _Runs) -> Measurement:
+        timed, samples_ns = runs.timing, runs.timing.samples_ns
+        latency_ns = int(robust_mean(samples_ns))
+        times = node_times(as_run.cut().graph, runs.kernels, latency_ns)
+        costs = TimedNodes(dict.fromkeys(as_run.graph.names, 0) | times.by_node, _in_run_order(as_run, times))
+        priced = Priced.of(workload, Cluster([replace(self._device, slots=1)]), costs)
+        placement = np.zeros(len(priced.cut.graph), np.int32)
+        timeline = simulate(priced.program, placement[priced.program.nodes])
+        simulated = priced.prediction(timeline, placement, "in-order")
+
+        unrest = noise(samples_ns, compare_halves=self._concurrency < 2)
+        profile = Profile(
+            model=workload.name,
+            conditions=Conditions(
+                runtime=self._runtime.name,
+                runtime_version=timed.version,
+                provider=timed.provider,
+                processor=processor_name(),
+                threads=self._setup.threads,
+                concurrency=self._concurrency,
+            ),
+            latency_ns=latency_ns,
+            latency_range_ns=_range(samples_ns, latency_ns),
+            peak_bytes=None,
+            noisy=bool(unrest),
+            shapes={name: list(shape) for name, shape in seen.shapes.items()},
+            branches=dict(seen.branches),
+            trips=dict(seen.trips),
+            nodes=profiled_nodes(workload.cut().graph, as_run, times.by_node),
+        )
+        warnings = [*simulated.warnings, *runs.warnings, *self._doubts(seen, times, unrest)]
+        return Measurement(
+            **{field.name: getattr(simulated, field.name) for field in fields(simulated)}
+            | {
+                "latency_ns": latency_ns,
+                "notes": [*_notes(profile, runs, times), *simulated.notes],
+                "_warnings": warnings,
+            },
+            samples_ns=samples_ns,
+            profiled_ns=times.profiled_ns,
+            _wall_ns=timed.wall_ns,
+            _profile=profile,
+            _live_bytes=runs.live_bytes,
+            _overheads=_overheads(runs, int(timeline.persistent_bytes[0])),
+        )
+
+    def _doubts(self, seen: Bindings, times: NodeTimes, unrest: str | None) -> list[str]:
+        doubts = []
+        if unrest:
+            doubts.append(f"the machine was too noisy to trust this: {unrest}; measure again when it is idle")
+        if self._setup.threads > core_count():
+            doubts.append(f"{self._setup.threads} threads had to share {core_count()} cores")
+        if self._device.like != LOCAL:
+            doubts.append(f'measured on this machine, which is taken to be "{self._device.name}"')
+        made_up = self._inputs.keys() - {name.removesuffix(":0") for name in self._given} - self._given.keys()
+        if made_up and (open_parts := [*seen.branches, *seen.trips, *seen.shapes]):
+            doubts.append(
+                f'the work depends on the data (at "{open_parts[0]}"), and {some_of(sorted(made_up), 3)} '
+                "had made-up values; give real ones with --inputs"
+            )
+        if times.unplaced > _MOST_UNPLACED:
+            doubts.append(
+                f"{times.unplaced:.0%} of the time is in kernels that match no node, and is spread over the rest"
+            )
+        return doubts
+
+
+def _this_machine(cluster: Cluster, provider: str | None) -> Device:
+    local = [device for device in cluster.devices if device.like == LOCAL]
+    could_be = [device for device in cluster.devices if provider or device.kind.lower() in ("cpu", "")]
+    if not (local or could_be):
+        raise InputError(f'cannot measure on {some_of(cluster.names)}: runs happen on this machine, "local"')
+    return (local or could_be)[0]
+
+
+def _in_run_order(as_run: Workload, times: NodeTimes) -> Workload:
+    rank = {name: index for index, name in enumerate(times.by_node)}
+    return as_run.with_graph(graph_of(sorted(as_run.graph, key=lambda node: rank.get(node.name, len(rank)))))
+
+
+def _range(samples_ns: Sequence[int], latency_ns: int) -> tuple[int, int] | None:
+    if len(samples_ns) < _FEWEST_FOR_A_RANGE:
+        return None
+    low, high = np.percentile(samples_ns, (5, 95))
+    return min(int(low), latency_ns), max(int(high), latency_ns)
+
+
+def _overheads(runs: _Runs, persistent_bytes: int) -> dict[str, int]:
+    """What the operating system saw on top of weights and live tensors."""
+    if runs.live_bytes is None:
+        return {}
+    return {
+        "arena": max((runs.timing.running_bytes or 0) - runs.live_bytes, 0),
+        "loading": max((runs.timing.loading_bytes or 0) - persistent_bytes - runs.live_bytes, 0),
+    }
+
+
+def _notes(profile: Profile, runs: _Runs, times: NodeTimes) -> list[str]:
+    count, gap = len(runs.timing.samples_ns), times.profiled_ns / max(profile.latency_ns, 1) - 1
+    notes = [f"{count:,} timed run{'s' * (count != 1)} with {profile.conditions}"]
+    if profile.conditions.concurrency > 1:
+        notes.append(f"throughput {count * 1e9 / runs.timing.wall_ns:,.1f} runs a second")
+    notes.append(
+        f"under the profiler the ops added up to {format_time(times.profiled_ns)} ({gap:+.0%}); "
+        "their times are scaled to the latency"
+    )
+    if runs.live_bytes is None:
+        notes.append("memory is simulated: it can be measured only on a CPU, under Linux")
+    return notes

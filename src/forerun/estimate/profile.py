@@ -1,0 +1,192 @@
+"""A saved measurement, and the cost model that prices from it."""
+
+import json
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from forerun.errors import InputError, some_of
+from forerun.estimate.node_times import TimedNodes, apportion, effort
+from forerun.files import about, read_text, write_atomically
+from forerun.graph.graph import Graph
+from forerun.graph.work import Free, Input
+from forerun.graph.workload import Bindings, Workload
+from forerun.hardware.cluster import Cluster
+from forerun.hardware.local import LOCAL, processor_name
+from forerun.runtimes.shapes import with_observed
+from forerun.units import format_bytes
+from forerun.validation import check_version, explain
+
+FORMAT = "forerun-profile"
+_VERSION = 1
+_MOST_BYTES = 1 << 30
+
+_Amount = Annotated[int, Field(ge=0, lt=2**62)]
+
+
+class ProfiledNode(BaseModel):
+    op: str
+    outputs: list[str]
+    """Types and shapes, by which a model of another size is told."""
+    time_ns: _Amount
+    """Of all its repeats."""
+    repeats: Annotated[int, Field(ge=1)] = 1
+
+
+class Conditions(BaseModel):
+    runtime: str
+    runtime_version: str
+    provider: str
+    processor: str
+    threads: _Amount
+    concurrency: _Amount
+
+    def __str__(self) -> str:
+        provider = self.provider.removesuffix("ExecutionProvider")
+        threads = f"{self.threads} thread{'s' * (self.threads != 1)}"
+        at_once = f", {self.concurrency} runs at once" if self.concurrency > 1 else ""
+        return f"{self.runtime} {self.runtime_version}, {provider}, {threads}{at_once}"
+
+
+class Profile(BaseModel):
+    """Times are by the user's own nodes, so that reading one takes no runtime and no weights."""
+
+    format: Literal["forerun-profile"] = "forerun-profile"
+    version: int = _VERSION
+    model: str
+    conditions: Conditions
+    latency_ns: _Amount
+    latency_range_ns: tuple[_Amount, _Amount] | None
+    peak_bytes: _Amount | None
+    noisy: bool
+    shapes: dict[str, list[_Amount]]
+    branches: dict[str, bool]
+    trips: dict[str, _Amount]
+    nodes: dict[str, ProfiledNode]
+
+    def save(self, path: Path) -> None:
+        write_atomically(path, self.model_dump_json() + "\n")
+
+
+def profiled_nodes(written: Graph, as_run: Workload, time_ns: dict[str, int]) -> dict[str, ProfiledNode]:
+    """Share each kernel's time among the nodes whose work it does."""
+    weights: dict[str, float] = Counter()
+    for kernel, kernel_ns in time_ns.items():
+        origins = [written[name] for name in as_run.origins.get(kernel) or [kernel] if name in written]
+        efforts = {node.name: effort(node.op) for node in origins if node.inputs}
+        for name, share in apportion(kernel_ns, efforts).items():
+            weights[name] += share
+    shares = apportion(sum(time_ns.values()), {name: share for name, share in weights.items() if share})
+    return {
+        node.name: ProfiledNode(
+            op=node.op.type,
+            outputs=list(map(str, node.op.outputs)),
+            time_ns=shares.get(node.name, 0),
+            repeats=node.repeats,
+        )
+        for node in written
+    }
+
+
+def read_profile(path: Path) -> "ProfileCosts":
+    with about(path):
+        try:
+            document = json.loads(read_text(path, _MOST_BYTES))
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise InputError(f"this is not a profile, or it is damaged: {error}") from None
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise InputError("this is not a profile; `forerun measure MODEL -o FILE` writes one")
+        check_version(document.get("version"), _VERSION)
+        try:
+            return ProfileCosts(Profile.model_validate(document), path.name)
+        except ValidationError as error:
+            raise explain(error, document, ()) from None
+
+
+class ProfileCosts(TimedNodes):
+    """Serves the model that was measured, at that size: whole, cut, placed or in part rewritten."""
+
+    name = "profile"
+
+    def __init__(self, profile: Profile, file_name: str = "the profile") -> None:
+        super().__init__({})
+        self._profile, self._file_name = profile, file_name
+        self.caveat = f"times were measured with {profile.conditions} on {profile.conditions.processor}"
+        if profile.peak_bytes is not None:
+            self.caveat += f"; memory is simulated, and peaked at {format_bytes(profile.peak_bytes)} then"
+
+    def settle(self, workload: Workload) -> Workload:
+        """With the shapes, branches and trips of the measured run."""
+        profile, graph = self._profile, workload.cut().graph
+        for node in graph:
+            known = profile.nodes.get(node.name)
+            spec = node.op.outputs[0] if isinstance(node.op.work, Input) else None
+            if known and spec and spec.known and known.op == node.op.type and known.outputs != [str(spec)]:
+                raise InputError(
+                    f'{self._file_name} was measured with "{node.outputs[0]}" of {some_of(known.outputs)}, '
+                    f"but here it is {spec}; measure at this size"
+                )
+        self._refuse_another_model(workload, graph, sizes=False)
+        open_tensors = {name for node in graph if node.op.unknown_shapes for name in node.outputs}
+        given = workload.bindings
+        seen = Bindings(
+            shapes={name: shape for name, shape in profile.shapes.items() if name in open_tensors},
+            branches={
+                n: taken for n, taken in profile.branches.items() if n in graph and n not in given.branches
+            },
+            trips={n: trips for n, trips in profile.trips.items() if n in graph and n not in given.trips},
+        )
+        return with_observed(workload, seen)
+
+    def as_run(self, workload: Workload, cluster: Cluster) -> Workload:
+        workload, profile = self.settle(workload), self._profile
+        graph = workload.cut().graph
+        strangers = self._refuse_another_model(workload, graph, sizes=True)
+        trips = {name: graph[name].repeats for name in graph.names if name in profile.nodes}
+        self._time_ns = {
+            name: profile.nodes[name].time_ns * repeats // profile.nodes[name].repeats
+            for name, repeats in trips.items()
+            if name not in strangers
+        }
+        warnings = [*workload.warnings, *self._mismatches(cluster)]
+        if strangers:
+            warnings.append(
+                f"{self._file_name} has no time for {some_of(strangers, 3)}: a roofline guess stands in"
+            )
+        return replace(super().as_run(workload, cluster), warnings=warnings)
+
+    def _refuse_another_model(self, workload: Workload, graph: Graph, *, sizes: bool) -> dict[str, None]:
+        """Returns the few nodes that the profile does not have."""
+        nodes = [node for node in graph if not (node.op.implicit or isinstance(node.op.work, Free))]
+        strangers = dict.fromkeys(
+            node.name
+            for node in nodes
+            if not (known := self._profile.nodes.get(node.name))
+            or known.op != node.op.type
+            or (sizes and known.outputs != list(map(str, node.op.outputs)))
+        )
+        if len(strangers) > len(nodes) / 2 and not (self._profile.branches and not sizes):
+            raise InputError(
+                f"{self._file_name} is a profile of another model or size ({self._profile.model}): "
+                f"it lacks {len(strangers):,} of the {len(nodes):,} ops of {workload.name}"
+            )
+        return strangers
+
+    def _mismatches(self, cluster: Cluster) -> list[str]:
+        name, conditions = self._file_name, self._profile.conditions
+        warnings = [f"{name} was measured on a noisy machine"] * self._profile.noisy
+        for device in cluster.devices:
+            if device.like not in (None, LOCAL) or (device.like and conditions.processor != processor_name()):
+                warnings.append(f"the times are those of {conditions.processor}, not of {device.like}")
+            elif device.threads not in (None, conditions.threads):
+                warnings.append(
+                    f"{name} was measured with --threads {conditions.threads}, not {device.threads}"
+                )
+        return warnings
+
+    def relative_range(self, times: object) -> tuple[float, float] | None:
+        ends, latency_ns = self._profile.latency_range_ns, self._profile.latency_ns
+        return (ends[0] / latency_ns, ends[1] / latency_ns) if ends and latency_ns else None

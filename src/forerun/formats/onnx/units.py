@@ -1,0 +1,148 @@
+"""Which nodes of a graph make up which node of an ONNX file.
+
+A graph has local functions inlined, and one branch or trip of If, Loop and Scan. In a file these are whole.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx
+
+from forerun.errors import InputError
+from forerun.formats.onnx.model import OnnxModel
+from forerun.formats.onnx.outline import Step
+from forerun.formats.onnx.tensors import text
+from forerun.graph.graph import Graph, Node
+from forerun.graph.workload import Workload
+
+_UNREAD = -1  # the owner of an inner node that nothing reads
+_MAKES_A_SEQUENCE = (
+    "SequenceConstruct",
+    "SequenceEmpty",
+    "SequenceErase",
+    "SequenceInsert",
+    "SplitToSequence",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """One node of the file to write, or one stored tensor or input."""
+
+    name: str
+    nodes: Sequence[Node]
+    reads: Sequence[str]
+    """From outside it. For an If, that is also what only the other branch reads."""
+    writes: Sequence[str]
+    index: int | None = None
+    """Of the node in the model's own file that it comes from."""
+    step: Step | None = None
+    """Of a plain node from the file: how it was read."""
+    renamed: Mapping[str, str] | None = None
+    """Of a call or a node with subgraphs: the tensors that it now reads in place of the file's."""
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+
+
+def outer_reads(node: onnx.NodeProto) -> list[str]:
+    """Its inputs, and what its subgraphs take from around it."""
+    reads = list(node.input)
+    for graph in subgraphs(node):
+        own = {info.name for info in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        own.update(sparse.values.name for sparse in graph.sparse_initializer)
+        read = [
+            *(name for inner in graph.node for name in outer_reads(inner)),
+            *(o.name for o in graph.output),
+        ]
+        reads += [name for name in read if name not in own]
+    return list(dict.fromkeys(map(text, filter(None, reads))))
+
+
+def units_of(workload: Workload) -> list[Unit]:
+    """In the order of the workload's graph, which may be a rewriting of its model's."""
+    model = workload.model if isinstance(workload.model, OnnxModel) else None
+    file_nodes = model.proto.graph.node if model else ()
+    makers = {text(name): index for index, node in enumerate(file_nodes) for name in node.output if name}
+    functions = {(each.domain, each.name) for each in model.proto.functions} if model else set()
+    whole = {
+        index
+        for index, node in enumerate(file_nodes)
+        if (node.domain, node.op_type) in functions or any(True for _ in subgraphs(node))
+    }
+    steps = {step.name: step for step in model.outline.main.steps} if model else {}
+    original = model.bind(workload.bindings).graph if model and whole else workload.graph
+    owners = _owners(original, makers, whole, model) if model and whole else {}
+
+    members: dict[int | str, list[Node]] = {}
+    for node in workload.graph:
+        fed = node.op.type == "Placeholder"
+        members.setdefault(node.name if fed else owners.get(node.name, node.name), []).append(node)
+    units = []
+    for key, nodes in members.items():
+        if isinstance(key, str):
+            step, node = steps.get(key), nodes[0]
+            index = next((makers[name] for name in step.outputs if name in makers), None) if step else None
+            reads = step.reads if step and not node.inputs and step.type == node.op.type else node.inputs
+            units.append(Unit(key, nodes, reads, node.outputs, index, step))
+        elif key != _UNREAD:
+            units.append(_whole(file_nodes[key], key, nodes, original))
+    return units
+
+
+def _owners(graph: Graph, makers: Mapping[str, int], whole: set[int], model: OnnxModel) -> dict[str, int]:
+    """For the nodes of calls and subgraphs, the file's node: the one that makes their outputs or reads them."""
+    outer = {*model.outline.main.inputs, *model.outline.main.initializers}
+    owners: dict[str, int] = {}
+    read_by: dict[int, int] = {}
+    for position in reversed(range(len(graph))):
+        node = graph.node_at(position)
+        if not outer.isdisjoint(node.outputs):
+            continue
+        index = next((makers[name] for name in node.outputs if name in makers), None)
+        if index is None or index in whole:
+            owners[node.name] = read_by.get(position, _UNREAD) if index is None else index
+            if owners[node.name] != _UNREAD:
+                read_by.update((source.node, owners[node.name]) for source in graph.inputs_at(position))
+    return owners
+
+
+def _whole(source: onnx.NodeProto, index: int, nodes: Sequence[Node], original: Graph) -> Unit:
+    name = text(source.name) or (nodes[-1].name if any(True for _ in subgraphs(source)) else f"call_{index}")
+    reads, renamed = outer_reads(source), dict[str, str]()
+    for node in nodes:
+        was = original[node.name]
+        same = (node.op.type, node.op.attributes, len(node.inputs)) == (
+            was.op.type,
+            was.op.attributes,
+            len(was.inputs),
+        )
+        if not same or any(
+            renamed.setdefault(old, new) != new if old in reads else old != new
+            for old, new in zip(was.inputs, node.inputs, strict=True)
+        ):
+            raise InputError(
+                f'"{node.name}" was changed, but "{name}", which holds it, is written as a whole'
+            )
+    renamed = {old: new for old, new in renamed.items() if old != new}
+    writes = [text(tensor) for tensor in source.output if tensor]
+    return Unit(name, nodes, [renamed.get(tensor, tensor) for tensor in reads], writes, index, None, renamed)
+
+
+def stay_together(workload: Workload) -> list[list[str]]:
+    """Sets of nodes that no cut may part: a call, an If, Loop or Scan, or a sequence and its readers."""
+    from scipy.cluster.hierarchy import DisjointSet
+
+    units = units_of(workload)
+    sets = DisjointSet(range(len(units)))
+    sequences: dict[str, int] = {}
+    for index, unit in enumerate(units):
+        makers = [sequences[tensor] for tensor in unit.reads if tensor in sequences]
+        for maker in makers:
+            sets.merge(index, maker)
+        if unit.nodes[-1].op.type in _MAKES_A_SEQUENCE or (makers and unit.renamed is not None):
+            sequences |= dict.fromkeys(unit.writes, index)
+    named = ([node.name for index in sorted(each) for node in units[index].nodes] for each in sets.subsets())
+    return [names for names in named if len(names) > 1]

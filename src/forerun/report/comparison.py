@@ -1,0 +1,56 @@
+"""A prediction beside a measurement, on one screen."""
+
+from collections.abc import Sequence
+
+from rich.console import RenderableType
+from rich.table import Table
+
+from forerun.estimate.comparison import Comparison, Miss, peak_bytes
+from forerun.estimate.prediction import Prediction
+from forerun.report.terminal import literal, shortened, table
+from forerun.units import format_bytes, format_time
+
+_TOP = 8
+
+
+def comparison_summary(comparison: Comparison) -> list[RenderableType]:
+    predicted, measured = comparison.predicted, comparison.measured
+    rows = [("latency", _latency(predicted), _latency(measured), f"{comparison.error:+.1%}")]
+    if measured.memory_measured:
+        expected, found = peak_bytes(predicted), peak_bytes(measured)
+        rows.append(("memory", format_bytes(expected), format_bytes(found), _error(expected, found)))
+    return [
+        literal(f"{measured.model} on local", "bold"),
+        table(("", f"predicted ({predicted.cost_model})", "measured", "error"), rows),
+        _misses("op", comparison.op_types),
+        _misses("layer", comparison.layers),
+        table(
+            (), [("note", note) for note in dict.fromkeys([*predicted.notes[:_TOP], *measured.notes[:_TOP]])]
+        ),
+    ]
+
+
+def _latency(result: Prediction) -> str:
+    ends = result.latency_range_ns
+    return format_time(result.latency_ns) + (f" ({' to '.join(map(format_time, ends))})" if ends else "")
+
+
+def _error(predicted: int, measured: int) -> str:
+    return f"{predicted / measured - 1:+.1%}" if measured else "did not run"
+
+
+def _misses(title: str, misses: Sequence[Miss]) -> Table:
+    rows = [
+        [
+            shortened(miss.name),
+            str(miss.nodes),
+            format_time(miss.predicted_ns),
+            format_time(miss.measured_ns),
+            "+" * (miss.miss_ns > 0) + format_time(miss.miss_ns),
+            _error(miss.predicted_ns, miss.measured_ns),
+        ]
+        for miss in misses[:_TOP]
+    ]
+    if len(misses) > _TOP:
+        rows.append([f"{len(misses) - _TOP:,} more are in --json"])
+    return table((title, "nodes", "predicted", "measured", "miss", "error"), rows)

@@ -1,0 +1,112 @@
+"""What forerun asks of a runtime in order to measure on it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from typing import ClassVar, Literal, NamedTuple
+
+from forerun.errors import InputError, suggest
+from forerun.graph.op import ONNX_DOMAIN
+from forerun.graph.workload import Bindings, Workload
+from forerun.runtimes.inputs import Arrays
+
+# By the domain of a graph's ops. Each runtime has a module `measuring` with a `RUNTIME`.
+_BY_DOMAIN = {ONNX_DOMAIN: "onnxruntime", "tensorflow": "tensorflow"}
+_OTHER_NAMES = {"ort": "onnxruntime", "onnx": "onnxruntime", "tf": "tensorflow"}
+
+Purpose = Literal["time", "profile", "memory"]
+"""A session to time has the runtime's defaults. One for memory gives back each tensor as it dies."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    threads: int
+    """For each op."""
+    slots: int = 1
+    """Ops that may run at once, in a runtime that does so."""
+    provider: str | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a child process needs to run a workload."""
+
+    path: Path
+    inputs: Arrays
+    setup: Setup
+    fetches: Sequence[str] = ()
+    in_order: bool = False
+    """Whether the order of the nodes in the file is to be kept."""
+    warnings: Sequence[str] = ()
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+class Kernel(NamedTuple):
+    """One execution of a node, as the profiler saw it. A node's time leaves out that of its body."""
+
+    name: str
+    op: str
+    duration_ns: int
+
+
+class Session(ABC):
+    version: str
+    provider: str
+    on_host: bool
+    """Whether its tensors are in the process's own memory."""
+
+    @abstractmethod
+    def run(self) -> object:
+        """Run once, to the end. Several threads may call this at once."""
+
+    @abstractmethod
+    def profile(self, runs: int) -> list[list[Kernel]]:
+        """The kernels of each of so many runs, in the order of their start."""
+
+
+class Runtime(ABC):
+    """`open` is called in a child process, and it alone may import the runtime itself."""
+
+    name: ClassVar[str]
+    title: ClassVar[str]
+
+    @abstractmethod
+    def prepare(self, workload: Workload, inputs: Arrays, setup: Setup, folder: Path) -> Job:
+        """Write what the runtime must load into `folder`."""
+
+    @abstractmethod
+    def open(self, job: Job, purpose: Purpose) -> Session: ...
+
+    @abstractmethod
+    def start(self, job: Job) -> None:
+        """Import the runtime, so that its own memory can be told from the model's."""
+
+    @abstractmethod
+    def as_run(self, workload: Workload, setup: Setup) -> Workload:
+        """The graph whose nodes are the profiler's kernels."""
+
+    @abstractmethod
+    def observe(self, workload: Workload, inputs: Arrays, setup: Setup, timeout_s: float | None) -> Bindings:
+        """The shapes, branches and trips that the workload leaves open, from one run."""
+
+
+def runtime_for(workload: Workload, name: str | None = None) -> Runtime:
+    """The runtime that runs this workload's format. `name`, if given, must be that one."""
+    domains = {op.domain for op in workload.graph.ops}
+    fitting = next((runtime for domain, runtime in _BY_DOMAIN.items() if domain in domains), None)
+    if name is not None:
+        plain = "".join(filter(str.isalnum, name.lower()))
+        plain = _OTHER_NAMES.get(plain, plain)
+        if plain not in _BY_DOMAIN.values():
+            raise InputError(f'unknown runtime "{name}"{suggest(plain, _BY_DOMAIN.values())}')
+        if fitting and plain != fitting:
+            raise InputError(f"{plain} cannot run {workload.name}, which is a model for {fitting}")
+    if not fitting:
+        raise InputError(
+            f"{workload.name} cannot be run: a task graph or the like has no ops that a runtime knows; "
+            "use `forerun predict`"
+        )
+    runtime: Runtime = import_module(f"forerun.runtimes.{fitting}.measuring").RUNTIME
+    return runtime
