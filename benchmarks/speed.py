@@ -28,10 +28,18 @@ REACH = 1000
 CLUSTER = forerun.Cluster(forerun.Device("d").copies(DEVICES), [forerun.Link(bandwidth=1e10, latency_ns=500)])
 ONNX_TOOL = """
 import sys, numpy, onnx_tool
-onnx_tool.NODE_REGISTRY.register(type("IsNaNNode", (onnx_tool.node.PWNode,), {}))  # it stops without this rule
+onnx_tool.NODE_REGISTRY.register(type("IsNaNNode", (onnx_tool.node.PWNode,), {}))  # else it stops
 graph = onnx_tool.Model(sys.argv[1]).graph
 graph.shape_infer({name: numpy.zeros((1, 128), numpy.int64) for name in graph.input})
 graph.profile()
+"""
+# A child's peak memory starts at its parent's size, so a small process stands in between.
+RELAY = """
+import os, subprocess, sys, time
+start = time.perf_counter()
+_, status, usage = os.wait4(subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL).pid, 0)
+print(time.perf_counter() - start, usage.ru_maxrss / 1024)
+sys.exit(status > 0)
 """
 
 
@@ -82,11 +90,8 @@ def kernel(nodes=1_000_000):
 
 def timed(*command):
     """Wall seconds and peak resident MiB of a process."""
-    # A child's peak starts at its parent's size, so a small process stands in between.
-    relay = "import os, subprocess, sys, time; t = time.perf_counter(); p = subprocess.Popen(sys.argv[1:], stdout=-3);"
-    relay += "_, status, usage = os.wait4(p.pid, 0); print(time.perf_counter() - t, usage.ru_maxrss / 1024); sys.exit(status > 0)"
     done = subprocess.run(
-        [sys.executable, "-S", "-c", relay, sys.executable, *map(os.fspath, command)],
+        [sys.executable, "-S", "-c", RELAY, sys.executable, *map(os.fspath, command)],
         capture_output=True,
         text=True,
     )

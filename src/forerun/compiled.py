@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core import event
+from numba.core import caching, event
+from numba.core.runtime import rtsys
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int32]
@@ -21,12 +23,21 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
+class _KernelCache(caching.FunctionCache):  # type: ignore[misc]
+    """What `cache=True` sets up, less the half second spent loading numba's compiler before each look-up."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        rtsys.initialize(context)  # the symbols that compiled code may refer to
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
+
+
 def kernel(function: _Function) -> _Function:
     """Compile on first use and keep the result on disk. It may not allocate, and bounds go unchecked."""
-    try:
-        return cast(_Function, numba.njit(cache=True, **_OPTIONS)(function))
-    except RuntimeError:  # numba found no folder that it may write to
-        return cast(_Function, numba.njit(**_OPTIONS)(function))
+    dispatcher = numba.njit(**_OPTIONS)(function)
+    with suppress(RuntimeError):  # numba found no folder that it may write to
+        dispatcher._cache = _KernelCache(function)
+    return cast(_Function, dispatcher)
 
 
 def inlined(function: _Function) -> _Function:

@@ -151,7 +151,7 @@ def test_names_stay_text_in_the_terminal(cli, write):
 
 
 def test_help_and_import_load_nothing_heavy():
-    script = "import sys, forerun; from forerun.cli.main import run; run(['predict', '--help']); print(*sys.modules)"
+    script = "import sys; from forerun.cli.main import run; run(['predict', '--help']); print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     ).stdout.split()

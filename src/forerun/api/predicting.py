@@ -20,10 +20,13 @@ def predict(
     costs: str | CostModel = "auto",
     policy: str | None = None,
     threads: int | None = None,
+    static_shapes: bool = True,
     **options: Unpack[LoadOptions],
 ) -> Prediction:
     """How `model` will run on `on`, without running it. `model` and `options` are as for `load`."""
-    estimator = AnalyticalCostEstimator(load_cluster(on, threads=threads), costs=costs, policy=policy)
+    estimator = AnalyticalCostEstimator(
+        load_cluster(on, threads=threads), costs=costs, policy=policy, static_shapes=static_shapes
+    )
     if not isinstance(model, Workload) and str(costs).strip().lower() in GRAPPLER_COSTS:
         options.setdefault("unknown_as_one", True)
     workload = load(model, **options)

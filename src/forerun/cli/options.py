@@ -41,6 +41,9 @@ Threads = Annotated[
     int | None,
     Option(min=1, metavar="N", help="Threads for each op on this machine. Default: all cores."),
 ]
+LearnShapes = Annotated[
+    bool, Option("--learn-shapes", help="Run the model once here, to learn the shapes that depend on data.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON document, and nothing else.")]
 
 

@@ -13,6 +13,7 @@ def predict(
     costs: options.Costs = "auto",
     policy: options.Policy = None,
     threads: options.Threads = None,
+    learn_shapes: options.LearnShapes = False,
     limits: Limits,
     outputs: Outputs,
 ) -> None:
@@ -20,6 +21,14 @@ def predict(
     from forerun.api.predicting import predict
 
     outputs.check(model, on, costs)
-    prediction = predict(model, on, costs=costs, policy=policy, threads=threads, **binding.options())
+    prediction = predict(
+        model,
+        on,
+        costs=costs,
+        policy=policy,
+        threads=threads,
+        static_shapes=not learn_shapes,
+        **binding.options(),
+    )
     outputs.give(prediction, on)
     limits.enforce(prediction)

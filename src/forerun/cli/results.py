@@ -20,9 +20,13 @@ if TYPE_CHECKING:
 class Outputs:
     as_json: Json = False
     trace: Annotated[Path | None, Option(metavar="FILE", help="Write a timeline for ui.perfetto.dev.")] = None
+    run_metadata: Annotated[Path | None, Option(metavar="FILE", help="Write TensorFlow's RunMetadata.")] = (
+        None
+    )
 
     def check(self, *inputs: str | Path | None) -> None:
-        check_destination(self.trace, *inputs)
+        for destination in (self.trace, self.run_metadata):
+            check_destination(destination, *inputs)
 
     @collector_paused()
     def give(self, result: "Prediction", target: str) -> None:
@@ -30,6 +34,8 @@ class Outputs:
             from forerun.report.trace import trace
 
             write_atomically(self.trace, json.dumps(trace(result)))
+        if self.run_metadata:
+            write_atomically(self.run_metadata, result.to_run_metadata().SerializeToString())
         for warning in result.warnings:
             say("warning", warning)
         if self.as_json:

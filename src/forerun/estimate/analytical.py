@@ -18,6 +18,7 @@ from forerun.schedule.simulate import policy_named, simulate
 class AnalyticalCostEstimator(CostEstimator):
     """A graph that differs from the last one in placement alone is only simulated again, not priced again.
 
+    Without `static_shapes`, the model is run once to learn the shapes that depend on data.
     `priorities` serve the policy "priority": lowest first, 0 for a node left out. The default is slack.
     """
 
@@ -27,20 +28,37 @@ class AnalyticalCostEstimator(CostEstimator):
         *,
         costs: str | CostModel = "auto",
         policy: str | None = None,
+        static_shapes: bool = True,
         priorities: Mapping[str, int] | None = None,
     ) -> None:
         self._cluster = cluster
         self._costs = costs
+        self._static_shapes = static_shapes
         self._priorities = priorities
         self._policy = policy_named(policy) if policy else "priority" if priorities else None
         self._priced: Priced | None = None
 
     def initialize(self, workload: Workload) -> None:
+        self._given = workload.graph
+        if not self._static_shapes:
+            from forerun.runtimes.shapes import with_real_shapes
+
+            workload = with_real_shapes(workload)
         super().initialize(workload)
         self._model = cost_model(self._costs, workload, self._cluster)
         self._priced = None
 
+    def _with_learnt_shapes(self, graph: Graph) -> Graph:
+        """Callers go on passing the graph that they loaded, or placements of it."""
+        learnt = self.workload.graph
+        if learnt is self._given or graph.structure is not self._given.structure:
+            return graph
+        if graph is self._given:
+            return learnt
+        return learnt.with_devices({node.name: node.device for node in graph if node.name in learnt})
+
     def predict_costs(self, graph: Graph) -> Prediction:
+        graph = self._with_learnt_shapes(graph)
         if self._priced is None or not self._priced.serves(graph):
             self._priced = Priced.of(self.workload.with_graph(graph), self._cluster, self._model)
         priced, policy = self._priced, self._policy or self._priced.policy

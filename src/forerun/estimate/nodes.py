@@ -87,7 +87,8 @@ class _Lister:
         hop = step - len(program.nodes)
         tensor, source, target = self.hops[hop]
         producer, port = self.tensor_node[tensor], program.tensor_port(tensor)
-        receive, hop_ns = hop & program.machine.receives, program.machine.receive_ns
+        repeats = int(wiring.repeats[producer])
+        receive, hop_ns = hop & program.machine.receives, program.machine.receive_ns * repeats
         ready_ns, start_ns, end_ns = self.times[step]
         readers = wiring.reader_node[wiring.reader_start[tensor] : wiring.reader_start[tensor + 1]].tolist()
         due_ns = min(self.latest[reader] for reader in readers if self.step_device[reader] == target)
@@ -95,7 +96,6 @@ class _Lister:
             self.earliest[producer] + self.times[producer][2] - self.times[producer][1] + receive * hop_ns
         )
         latest_ns = max(earliest_ns, due_ns - (end_ns - start_ns) - (0 if receive else hop_ns))
-        repeats = int(wiring.repeats[producer])
         return NodeResult(
             name=self.names[step],
             op=("_Recv" if receive else "_Send") if program.conventions else "Transfer",

@@ -48,8 +48,9 @@ class Outcome:
 
     @cached_property
     def listed(self) -> Flags:
-        """Whether the model's own file has the node."""
-        return per_op(self.graph, lambda op: not op.implicit)
+        """Whether the model's own file has the node. For Grappler, inputs and weights are ops like any other."""
+        everything = self.timeline.program.conventions is not None
+        return per_op(self.graph, lambda op: everything or not op.implicit)
 
     @cached_property
     def duration_ns(self) -> Int64s:

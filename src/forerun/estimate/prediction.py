@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from forerun.costs.model import Costs
 from forerun.costs.prices import BASES
 from forerun.errors import InputError, some_of, suggest
+from forerun.estimate import cost_graph as graph_costs
 from forerun.estimate import shares
 from forerun.estimate.devices import device_results, link_results
 from forerun.estimate.nodes import node_results
@@ -145,6 +147,30 @@ class Prediction:
     @cached_property
     def nodes(self) -> list[NodeResult]:
         return node_results(self._outcome)
+
+    @cached_property
+    def costs(self) -> Costs:
+        """The whole graph's, over all devices."""
+        return graph_costs.total_costs(self._outcome)
+
+    @cached_property
+    def cost_graph(self) -> dict[str, graph_costs.CostNode]:
+        return graph_costs.cost_graph(self._outcome)
+
+    @cached_property
+    def costs_by_device(self) -> dict[str, Costs]:
+        return graph_costs.costs_by_device(self.cost_graph)
+
+    @cached_property
+    def costs_by_signature(self) -> dict[graph_costs.OpSignature, Costs]:
+        """By op type and input shapes."""
+        return graph_costs.costs_by_signature(self.cost_graph)
+
+    def to_run_metadata(self) -> Any:
+        """TensorFlow's RunMetadata message, with step stats and a cost graph."""
+        from forerun.estimate.run_metadata import run_metadata
+
+        return run_metadata(self.cost_graph)
 
     def memory_over_time(self, device: str) -> list[tuple[int, int]]:
         """(time in ns, bytes of live tensors) at each change. Persistent bytes come on top."""

@@ -49,6 +49,11 @@ def machine_of(cluster: Cluster, conventions: GrapplerConventions | None = None)
 
 
 @inlined
+def receive_ns(wiring: Wiring, machine: Machine, tensor: int) -> int:
+    return int(machine.receive_ns * wiring.repeats[wiring.tensor_node[tensor]])
+
+
+@inlined
 def send_ns(wiring: Wiring, machine: Machine, tensor: int, source: int, target: int) -> int:
     """Latency plus bytes over bandwidth, rounded up, for each time that the tensor is made."""
     bandwidth = machine.bandwidth[source, target]

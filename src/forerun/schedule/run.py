@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from forerun.compiled import Indices, Int64s, inlined, kernel
-from forerun.schedule.machine import MOST_NS, Machine, send_ns
+from forerun.schedule.machine import MOST_NS, Machine, receive_ns, send_ns
 from forerun.schedule.wiring import Wiring
 
 RELEASED, HOPS, STARTED = range(3)
@@ -96,7 +96,7 @@ def step_ns(wiring: Wiring, machine: Machine, run: Run, step: int) -> int:
     if hop < 0:
         return int(run.duration_ns[step])
     if hop & machine.receives:
-        return machine.receive_ns
+        return receive_ns(wiring, machine, run.hop_tensor[hop])
     return send_ns(wiring, machine, run.hop_tensor[hop], run.hop_source[hop], run.hop_target[hop])
 
 

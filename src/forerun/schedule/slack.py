@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from forerun.compiled import Indices, Int64s, inlined, kernel
-from forerun.schedule.machine import MOST_NS, Machine, send_ns
+from forerun.schedule.machine import MOST_NS, Machine, receive_ns, send_ns
 from forerun.schedule.wiring import Wiring
 
 
@@ -43,7 +43,7 @@ def find_slack(wiring: Wiring, machine: Machine, placement: Indices, duration_ns
 def delay_ns(wiring: Wiring, machine: Machine, tensor: int, source: int, target: int) -> int:
     if source == target or not wiring.tensor_travels[tensor]:
         return 0
-    return send_ns(wiring, machine, tensor, source, target) + machine.receive_ns
+    return send_ns(wiring, machine, tensor, source, target) + receive_ns(wiring, machine, tensor)
 
 
 @kernel
