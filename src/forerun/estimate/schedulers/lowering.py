@@ -92,7 +92,9 @@ def _given_ns(graph: Graph, whole: Graph, times: Mapping[str, int | Costs]) -> I
         raise InputError(f"times must map node names to ns, or be a Prediction, not a {type(times).__name__}")
     for name in times.keys() - set(graph.names):
         whole.position(name)  # refuses a name that is not there
-    missing = [name for i, name in enumerate(graph.names) if name not in times and not graph.op_at(i).implicit]
+    missing = [
+        name for i, name in enumerate(graph.names) if name not in times and not graph.op_at(i).implicit
+    ]
     if missing:
         raise InputError(f"times has no entry for {some_of(missing)}")
     duration_ns = [
@@ -105,7 +107,7 @@ def _given_ns(graph: Graph, whole: Graph, times: Mapping[str, int | Costs]) -> I
 
 
 def _predicted_ns(graph: Graph, outcome: Outcome) -> Int64s:
-    """What did not run takes no time. A fused node's time goes to the last of the nodes that it stands for."""
+    """What did not run takes no time. A fused node's time goes to the last node that it stands for."""
     duration_ns = np.zeros(len(graph), np.int64)
     for name, time_ns in zip(outcome.graph.names, outcome.duration_ns.tolist(), strict=True):
         own = [graph.position(origin) for origin in outcome.origins.get(name) or [name] if origin in graph]
@@ -119,6 +121,8 @@ def _predicted_ns(graph: Graph, outcome: Outcome) -> Int64s:
 def _placed_as_predicted(graph: Graph, outcome: Outcome) -> Graph:
     """Nodes that leave the choice of device open go where they went in the prediction."""
     devices = outcome.timeline.program.cluster.names
-    unplaced = {name for name, i in zip(graph.names, graph.device_index, strict=True) if not graph.device_names[i]}
+    unplaced = {
+        name for name, i in zip(graph.names, graph.device_index, strict=True) if not graph.device_names[i]
+    }
     chosen = zip(outcome.graph.names, outcome.placement.tolist(), strict=True)
     return graph.with_devices({name: devices[device] for name, device in chosen if name in unplaced})

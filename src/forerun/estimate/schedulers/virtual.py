@@ -170,7 +170,9 @@ class VirtualScheduler:
         if self._current is None:
             name = self._ready.current() if len(self._ready) else None
             if not isinstance(name, str) or name not in self._waiting:
-                fault = "has lost nodes that were added" if name is None else f"chose {name!r}, not a ready node"
+                fault = (
+                    "has lost nodes that were added" if name is None else f"chose {name!r}, not a ready node"
+                )
                 raise RuntimeError(f"{type(self._ready).__name__} {fault}")
             self._current = name
         return self._current
