@@ -1,11 +1,16 @@
 # The public names. `__init__.py` reads this file to import them lazily and to make `__all__`.
 from .api.loading import load as load
+from .api.measuring import compare as compare
+from .api.measuring import measure as measure
 from .api.predicting import predict as predict
 from .costs.model import CostModel as CostModel
 from .costs.model import Costs as Costs
 from .errors import InputError as InputError
 from .estimate.analytical import AnalyticalCostEstimator as AnalyticalCostEstimator
+from .estimate.comparison import Comparison as Comparison
 from .estimate.estimator import CostEstimator as CostEstimator
+from .estimate.measurement import Measurement as Measurement
+from .estimate.measuring import MeasuringCostEstimator as MeasuringCostEstimator
 from .estimate.prediction import Prediction as Prediction
 from .estimate.schedulers.greedy import GreedyScheduler as GreedyScheduler
 from .estimate.schedulers.greedy import PriorityScheduler as PriorityScheduler

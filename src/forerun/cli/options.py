@@ -22,13 +22,25 @@ def _repeatable(flag: str, metavar: str, text: str) -> Any:
 
 
 Model = Annotated[
-    str, Argument(metavar="MODEL", help="An .onnx file or a task graph (.json).", show_default=False)
+    str,
+    Argument(
+        metavar="MODEL",
+        help=".onnx, .pb, .pbtxt, .keras, a SavedModel, .pt2, hf:ORG/NAME, a task graph or a plan.",
+        show_default=False,
+    ),
 ]
 On = Annotated[
     str,
     Option(metavar="TARGET", help="local, a device (h100-sxm), several (4xl4) or a cluster file (.toml)."),
 ]
-Costs = Annotated[str, Option("--costs", metavar="COSTS", help="auto or roofline.")]
+Costs = Annotated[
+    str,
+    Option(
+        "--costs",
+        metavar="COSTS",
+        help="auto, roofline, calibrated, grappler, grappler-2018, or a profile or calibration file.",
+    ),
+]
 Policy = Annotated[
     str | None,
     Option(

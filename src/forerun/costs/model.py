@@ -38,6 +38,10 @@ class CostModel(ABC):
     policy: Policy | None = None
     """The default, if that is not the workload's own."""
 
+    def settle(self, workload: Workload) -> Workload:
+        """The model as written, with whatever this cost model knows of the shapes that depend on data."""
+        return workload
+
     def as_run(self, workload: Workload, cluster: Cluster) -> Workload:
         """The graph to price: what the runtime makes of the user's, by folding and fusing."""
         return workload

@@ -48,7 +48,7 @@ class Outcome:
 
     @cached_property
     def listed(self) -> Flags:
-        """Whether the model's own file has the node. For Grappler, inputs and weights are ops like any other."""
+        """Whether the model's own file has the node. To Grappler, inputs and weights are ops too."""
         everything = self.timeline.program.conventions is not None
         return per_op(self.graph, lambda op: everything or not op.implicit)
 

@@ -34,10 +34,11 @@ class Priced:
 
     @classmethod
     def of(cls, workload: Workload, cluster: Cluster, model: CostModel) -> "Priced":
-        cut = workload.cut()
+        settled = model.settle(workload)
+        cut = settled.cut()
         totals = count(cut.graph)
-        as_run = model.as_run(workload, cluster)
-        if as_run.graph is not workload.graph:
+        as_run = model.as_run(settled, cluster)
+        if as_run.graph is not settled.graph:
             cut = as_run.cut()
         prices = price_graph(cut.graph, cluster, model)
         program = lower(

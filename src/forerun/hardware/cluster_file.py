@@ -90,7 +90,7 @@ class _DeviceTable(_Table):
 
     def devices(self, folder: Path, threads: int | None) -> list[Device]:
         if self.like:
-            base = named_device(self.like, self.threads or threads)
+            base = named_device(self.like, self.threads or threads, self.count or 1)
         elif self.name:
             base = Device(self.name)
         else:

@@ -48,19 +48,21 @@ def core_count() -> int:
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
-def local_device(threads: int | None = None) -> Device:
-    """The processor, with `threads` of its cores working on each op; all of them by default."""
+def local_device(threads: int | None = None, parts: int = 1) -> Device:
+    """One of `parts` equal shares of this machine, with `threads` on each op; all its cores by default."""
     if threads is not None and threads < 1:
         raise InputError(f"threads must be at least 1, not {threads}")
-    cores = min(threads or core_count(), core_count())
+    if parts > core_count():
+        raise InputError(f"this machine has {core_count()} cores, too few for {parts} local devices")
+    cores = min(threads or core_count(), core_count() // parts)
     rates = _cached_rates()
     frequency = psutil.cpu_freq() if hasattr(psutil, "cpu_freq") else None
     return Device(
         LOCAL,
         kind="cpu",
         flops={"float32": rates.core_float32 * cores, "float64": rates.core_float64 * cores},
-        bandwidth=min(rates.core_bandwidth * cores, max(rates.total_bandwidth, rates.core_bandwidth)),
-        memory=psutil.virtual_memory().total,
+        bandwidth=min(rates.core_bandwidth * cores, max(rates.total_bandwidth, rates.core_bandwidth) / parts),
+        memory=psutil.virtual_memory().total // parts,
         launch_ns=_LAUNCH_NS,
         cores=cores,
         frequency=(frequency and round(frequency.max or frequency.current) * 1e6) or None,

@@ -34,7 +34,8 @@ def _latency(prediction: Prediction) -> Iterator[Line]:
     line = literal(format_time(prediction.latency_ns), "bold")
     if prediction.latency_range_ns:
         low, high = map(format_time, prediction.latency_range_ns)
-        line.append(f" (likely {low} to {high})", "not bold")
+        ground = "nine runs in ten took" if hasattr(prediction, "samples_ns") else "likely"
+        line.append(f" ({ground} {low} to {high})", "not bold")
     if prediction.interval_ns < prediction.latency_ns:
         line.append(f"; {format_time(prediction.interval_ns)} a sample when pipelined", "not bold")
     yield "latency", line
