@@ -210,3 +210,8 @@ def test_a_transfer_needs_a_link_only_if_it_has_bytes():
 def test_a_long_chain_listed_backwards_needs_no_recursion():
     tasks = [task(f"t{i}", 1, f"t{i - 1}") for i in range(20_000, 0, -1)] + [task("t0", 1)]
     assert len(forerun.predict(task_workload(*tasks), ONE).critical_path) == 20_001
+
+
+def test_a_misspelt_kind_is_pointed_out(caplog):
+    forerun.predict(task_workload(task("t", {"cpu": 9, "gpuu": 2})), MIXED)
+    assert 'is it "gpu"' in caplog.text

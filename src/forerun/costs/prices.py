@@ -1,7 +1,9 @@
 """The costs of all of a graph's ops on all of a cluster's devices."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from typing import get_args
 
 import numpy as np
@@ -115,6 +117,15 @@ def _key_by_device(keys: tuple[str, ...], cluster: Cluster) -> list[str | None]:
         fitting = [key for key in keys if index in cluster.matching(key) or _is(key, device.kind)]
         fitting.sort(key=lambda key: (not _is(key, device.name), _is(key, device.kind)))
         chosen.append(fitting[0] if fitting else None)
+    left_out = [device for device, key in zip(cluster.devices, chosen, strict=True) if key is None]
+    labels = [
+        label for device in left_out for label in (device.kind, device.name.rpartition(":")[0] or device.name)
+    ]
+    for key in (key for key in keys if not cluster.matching(key)):
+        for label in get_close_matches(key, labels, n=1, cutoff=0.8):
+            logging.getLogger("forerun").warning(
+                'a time is given for "%s", which no device is; is it "%s"?', key, label
+            )
     return chosen
 
 

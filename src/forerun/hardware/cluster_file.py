@@ -126,7 +126,7 @@ _KEYS = [
 def read_cluster(path: Path, threads: int | None = None) -> Cluster:
     with about(path):
         try:
-            document = tomllib.loads(read_text(path, _MOST_BYTES))
+            document = tomllib.loads(read_text(path, _MOST_BYTES).replace("\N{NO-BREAK SPACE}", " "))
             check_version(fold_keys(document).get("version", _VERSION), _VERSION)
             file = _File.model_validate(document)
         except tomllib.TOMLDecodeError as error:
