@@ -1,0 +1,46 @@
+"""The times of ops that were run alone, kept so that each is timed once."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+
+from forerun.errors import InputError
+from forerun.files import home, write_atomically
+from forerun.graph.op import Op
+from forerun.hardware.local import processor_name
+from forerun.runtimes.calibration.calibrator import Calibrator
+
+_VERSION = 1
+
+
+def timed_alone(calibrator: Calibrator, ops: Sequence[Op], threads: int) -> dict[Op, float]:
+    """Nanoseconds on this machine, for those of the ops that can be run alone."""
+    conditions = (_VERSION, processor_name(), calibrator.installed(), threads)
+    path = home() / "probes" / f"{calibrator.name}-{_digest(conditions)}.json"
+    known: dict[str, float] = {}
+    with suppress(OSError, ValueError, TypeError, AttributeError):  # a damaged cache is only a miss
+        known = {key: float(ns) for key, ns in json.loads(path.read_bytes()).items() if 0 <= ns < 1e15}
+    keys = {op: _signature(op) for op in ops}
+    if missing := {key: op for op, key in keys.items() if key not in known}:
+        log = logging.getLogger("forerun")
+        log.info("timing the ops that have no curve: %d", len(missing))
+        times = zip(missing, calibrator.time_alone(list(missing.values()), threads), strict=True)
+        known |= {key: time_ns for key, time_ns in times if time_ns is not None}
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, json.dumps(known))
+        except (OSError, InputError):
+            log.warning("cannot keep their times in %s; set FORERUN_HOME to a writable folder", path.parent)
+    return {op: known[key] for op, key in keys.items() if key in known}
+
+
+def _signature(op: Op) -> str:
+    values = sorted((position, value.tolist()) for position, value in op.values.items())
+    settings = sorted(op.attributes.items()), values, sorted(op.constant_inputs)
+    return _digest((op.domain, op.type, op.inputs, op.outputs, settings))
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(repr(content).encode()).hexdigest()[:24]

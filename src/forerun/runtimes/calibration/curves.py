@@ -1,0 +1,64 @@
+"""Reading times off a calibration's curves, at any thread count."""
+
+from collections.abc import Sequence
+from math import log
+from typing import NamedTuple
+
+import numpy as np
+
+from forerun.runtimes.calibration.calibrator import Kernel
+from forerun.runtimes.calibration.file import Calibration, CurveSet
+
+CONSTANT = "call"
+
+
+class Reading(NamedTuple):
+    call_ns: float
+    compute_ns: float
+    memory_ns: float
+    error: float
+    """Relative."""
+
+
+class Curves:
+    """Between two calibrated thread counts, time is linear in 1 / threads. Beyond them the nearest holds."""
+
+    def __init__(self, calibration: Calibration, threads: int, model_bytes: int | None = None) -> None:
+        counts = sorted(calibration.threads)
+        fewer = max((count for count in counts if count <= threads), default=counts[0])
+        more = min((count for count in counts if count >= threads), default=counts[-1])
+        shares = {fewer: 1.0}
+        if more != fewer:
+            part = (1 / threads - 1 / more) / (1 / fewer - 1 / more)
+            shares = {fewer: part, more: 1 - part}
+        sets = [(calibration.threads[count], share) for count, share in shares.items()]
+        self._blend = [(curves, share, _weight_share(curves, model_bytes)) for curves, share in sets]
+        self.noise = max(curves.noise for curves, _ in sets)
+
+    def read(self, kernels: Sequence[Kernel]) -> Reading | None:
+        """None if no probe was of a kernel's class, or had one of its terms."""
+        call_ns = compute_ns = memory_ns = error = 0.0
+        for curves, share, weight_share in self._blend:
+            for name, terms in kernels:
+                if not (curve := curves.curves.get(name)):
+                    return None
+                error = max(error, curve.error)
+                call_ns += share * curve.ns_per.get(CONSTANT, 0)
+                for term, amount in terms.items():
+                    if amount and term not in curve.ns_per:
+                        return None
+                    time_ns = share * amount * curve.ns_per.get(term, 0)
+                    if term.startswith("weight"):
+                        memory_ns += time_ns * weight_share
+                    elif term.startswith("bytes"):
+                        memory_ns += time_ns
+                    else:
+                        compute_ns += time_ns
+        return Reading(call_ns, compute_ns, memory_ns, error)
+
+
+def _weight_share(curves: CurveSet, model_bytes: int | None) -> float:
+    if not curves.cached_weights or not model_bytes:
+        return 1.0
+    sizes, shares = zip(*sorted(curves.cached_weights), strict=True)
+    return float(np.interp(log(model_bytes), np.log(sizes), shares))

@@ -1,0 +1,187 @@
+"""The cost model that a calibration gives."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from math import exp, hypot
+from pathlib import Path
+
+import numpy as np
+
+from forerun.costs.model import CostModel, Costs
+from forerun.errors import InputError
+from forerun.graph.graph import Graph
+from forerun.graph.op import Op
+from forerun.graph.work import Matrix, Unknown
+from forerun.graph.workload import Workload
+from forerun.hardware.cluster import Cluster, Device
+from forerun.hardware.local import LOCAL, core_count, processor_name
+from forerun.runtimes.calibration.alone import timed_alone
+from forerun.runtimes.calibration.calibrator import calibrator_named
+from forerun.runtimes.calibration.curves import Curves, Reading
+from forerun.runtimes.calibration.file import Calibration, read_calibration
+
+# The range's parts are standard deviations of the logarithm of the time.
+_NINE_IN_TEN = 1.645
+_IN_A_MODEL = 0.045  # what no probe shows: a kernel among other kernels, on another day
+_SHARED_IN_CLASS = 0.7  # of a curve's error; a model's ops are much alike, so their misses do not cancel
+_MISMATCH = 0.15
+_ALONE = 0.1
+_GUESS_FACTORS = (0.3, 6.0)
+
+
+class CalibratedCosts(CostModel):
+    """Prices the graph that the runtime runs, for the processor that the calibration was made on.
+
+    A calibration that was `chosen` by the user stands for its own machine; any other is meant for this one.
+    With `probe`, ops that have no curve are timed alone.
+    """
+
+    name = "calibrated"
+
+    def __init__(self, calibration: Calibration, *, chosen: bool = True, probe: bool = False) -> None:
+        self.calibration = calibration
+        self._calibrator = calibrator_named(calibration.runtime)
+        if calibration.revision != self._calibrator.revision:
+            raise InputError("it was made by another version of forerun; run `forerun calibrate` again")
+        self._chosen, self._probe = chosen, probe
+        self._made_here = (calibration.processor, calibration.cores) == (processor_name(), core_count())
+        self._model_bytes: int | None = None
+        self._curves: dict[int, Curves] = {}
+        self._alone: dict[int, dict[Op, float]] = {}
+
+    @classmethod
+    def from_file(cls, path: Path, *, chosen: bool = True, probe: bool = False) -> "CalibratedCosts":
+        calibration = read_calibration(path)
+        try:
+            return cls(calibration, chosen=chosen, probe=probe)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+    def as_run(self, workload: Workload, cluster: Cluster) -> Workload:
+        """Also learns how much of this model stays in the cache, and times the ops that are to be probed."""
+        made = self.calibration
+        workload = self._calibrator.as_run(workload, made.channel_block)
+        graph = workload.cut().graph
+        self._model_bytes, self._curves = _bytes_in_use(graph), {}
+        counts = sorted({self._threads(device) for device in cluster.devices})
+        self.caveat = (
+            f"calibrated for {self._calibrator.title} {made.runtime_version} on {made.processor} "
+            f"({made.created[:10]}); threads: {', '.join(map(str, counts))}"
+        )
+        warnings = [mismatch for threads in counts for mismatch in self._mismatches(threads)]
+        if made.noisy:
+            warnings.append("the machine was busy while it was calibrated; calibrate again when it is quiet")
+        if self._chosen and not self._made_here and any(device.like == LOCAL for device in cluster.devices):
+            warnings.append(f"times are for the calibrated machine ({_machine(made)}), not for this one")
+        if self._probe and not self._made_here:
+            warnings.append("nothing was probed, as the calibration is of another machine")
+        elif self._probe:
+            for threads in counts:
+                ops = [op for op in graph.ops if not op.unknown_shapes and not self._read(op, threads)]
+                self._alone[threads] = timed_alone(self._calibrator, ops, threads) if ops else {}
+        return replace(workload, warnings=(*workload.warnings, *warnings))
+
+    def price(self, op: Op, device: Device) -> Costs:
+        threads = self._threads(device)
+        if (alone_ns := self._alone.get(threads, {}).get(op)) is not None:
+            return Costs(round(alone_ns), round(alone_ns), basis="measured")
+        known = self._read(op, threads)
+        reading = known or self._curves_at(threads).read(self._calibrator.guess(op))
+        if reading is None:
+            raise InputError(f"the calibration has no curve to price {op.type} by; calibrate again")
+        guessed = not known or op.unknown_shapes
+        return Costs(
+            round(reading.call_ns + reading.compute_ns + reading.memory_ns),
+            round(reading.compute_ns),
+            round(reading.memory_ns),
+            basis="guess" if guessed else "calibrated",
+            inaccurate=guessed,
+            ops_with_unknown_shapes=op.unknown_shapes,
+            ops_without_rule=isinstance(op.work, Unknown) and not known,
+        )
+
+    def warnings(self, op: Op, device: Device) -> list[str]:
+        if op.unknown_shapes:
+            return []
+        remedy = "" if self._probe or not self._made_here else "; --probe times it"
+        return [f"the calibration has no curve for this model's {op.type}, so its time is a guess{remedy}"]
+
+    def relative_range(self, times: Sequence[tuple[Op, Device, int]]) -> tuple[float, float] | None:
+        """Curves miss independently of each other, and the machine's pace moves all of them together."""
+        total_ns = sum(time_ns for _, _, time_ns in times)
+        misses: dict[str, float] = defaultdict(float)
+        guessed, counts = 0.0, set()
+        for op, device, time_ns in times:
+            if op.unknown_shapes:
+                return None  # there is no bound on a size that is not known
+            counts.add(threads := self._threads(device))
+            if op in self._alone.get(threads, {}):
+                misses[op.type] += _ALONE * time_ns / total_ns
+            elif reading := self._read(op, threads):
+                kernels = self._calibrator.kernels(op)
+                name = kernels[0].name if kernels else ""
+                misses[name] += _SHARED_IN_CLASS * reading.error * time_ns / total_ns
+            else:
+                guessed += time_ns / total_ns
+        noise = max(self._curves_at(threads).noise for threads in counts)
+        mismatches = max(len(self._mismatches(threads)) for threads in counts)
+        spread = exp(_NINE_IN_TEN * hypot(_IN_A_MODEL, noise, _MISMATCH * mismatches, *misses.values()))
+        low, high = (1 + guessed * (factor - 1) for factor in _GUESS_FACTORS)
+        return low / spread, high * spread
+
+    def overheads(self, device: Device, persistent_bytes: int, live_bytes: int) -> dict[str, int]:
+        return self._calibrator.overheads(persistent_bytes, live_bytes)
+
+    def _threads(self, device: Device) -> int:
+        """All the cores of this machine mean all those of the calibrated one, if that is another."""
+        made = self.calibration
+        carried = self._chosen and not self._made_here and device.like == LOCAL
+        if device.threads is None or (carried and device.threads == core_count() not in made.threads):
+            return max(made.threads)
+        return device.threads
+
+    def _curves_at(self, threads: int) -> Curves:
+        if threads not in self._curves:
+            self._curves[threads] = Curves(self.calibration, threads, self._model_bytes)
+        return self._curves[threads]
+
+    def _read(self, op: Op, threads: int) -> Reading | None:
+        kernels = self._calibrator.kernels(op)
+        return None if kernels is None else self._curves_at(threads).read(kernels)
+
+    def _mismatches(self, threads: int) -> list[str]:
+        made, here = self.calibration, self._calibrator.installed()
+        found = []
+        if threads not in made.threads:
+            found.append(
+                f"for {' and '.join(map(str, sorted(made.threads)))} threads, not {threads} "
+                f"(`forerun calibrate --threads {threads}` adds that)"
+            )
+        if not self._chosen and not self._made_here:
+            found.append(f"of another machine ({_machine(made)}; run `forerun calibrate` here)")
+        if made.runtime_version != here.version:
+            found.append(
+                f"of {self._calibrator.title} {made.runtime_version}, and {here.version} is installed"
+            )
+        if made.channel_block != here.channel_block:
+            found.append(
+                f"for channel blocks of {made.channel_block}, and here they are {here.channel_block}"
+            )
+        return [f"the calibration is {mismatch}, so the range is wider" for mismatch in found]
+
+
+def _machine(calibration: Calibration) -> str:
+    return f"{calibration.processor}, {calibration.cores} cores"
+
+
+def _bytes_in_use(graph: Graph) -> int:
+    """What one run keeps coming back to: the weights of its matrix work, and its largest op's tensors."""
+    nodes = np.bincount(graph.op_index, minlength=len(graph.ops)).tolist()
+    weights = most = 0
+    for op, count in zip(graph.ops, nodes, strict=True):
+        if op.inputs:
+            stored = sum(spec.bytes for i, spec in enumerate(op.inputs) if spec and i in op.constant_inputs)
+            weights += count * stored * isinstance(op.work, Matrix)
+            most = max(most, op.bytes - stored)
+    return weights + most

@@ -1,0 +1,133 @@
+"""The model as ONNX Runtime rewrites it on loading: without weights, and cached, as getting it loads them."""
+
+import hashlib
+import logging
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from forerun.errors import InputError
+from forerun.files import home, write_atomically
+from forerun.formats.onnx.model import OnnxModel
+from forerun.formats.onnx.skim import skim
+from forerun.formats.onnx.write import Writer
+from forerun.graph.workload import Workload
+from forerun.hardware.local import processor_name
+from forerun.runtimes.child import Child, scratch_folder
+
+_VERSION = 1
+_LARGEST_KEPT = 8192  # bytes of a tensor whose contents may set a shape
+_DIGEST_BYTES = 32
+
+
+@cache
+def runtime_version() -> str:
+    """Without the tenth of a second that importing it takes."""
+    for name in ("onnxruntime", "onnxruntime-gpu"):
+        for distribution in distributions(name=name):
+            return distribution.version
+    import onnxruntime
+
+    return str(onnxruntime.__version__)
+
+
+def optimized(workload: Workload, writer: Writer, provider: str | None, blocked: bool) -> onnx.ModelProto:
+    """Unless `blocked`, convolutions keep their layout, as on a processor without kernels for blocks."""
+    key = hashlib.sha256(repr((_VERSION, runtime_version(), processor_name(), provider, blocked)).encode())
+    if isinstance(workload.model, OnnxModel):  # read without its weights, whose values change no rewrite
+        key.update(workload.model.proto.SerializeToString(deterministic=True))
+    if not writer.own_file:
+        key.update(repr(_description(workload)).encode())
+    path = home() / "graphs" / f"{key.hexdigest()[:32]}.graph"
+    with suppress(OSError, DecodeError):  # a damaged cache is only a miss
+        kept = path.read_bytes()
+        if hashlib.sha256(kept[_DIGEST_BYTES:]).digest() == kept[:_DIGEST_BYTES]:
+            return onnx.ModelProto.FromString(kept[_DIGEST_BYTES:])
+    with Child(f"loading {workload.name} in ONNX Runtime") as child:
+        if not (source := writer.own_file):
+            writer.save(source := child.folder / "model.onnx")
+        data = child.call(_optimize, source, provider, blocked)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, hashlib.sha256(data).digest() + data)
+    except (OSError, InputError):
+        logging.getLogger("forerun").warning(
+            "cannot keep the runtime's graph in %s; set FORERUN_HOME to a writable folder", path.parent
+        )
+    return onnx.ModelProto.FromString(data)
+
+
+def _description(workload: Workload) -> object:
+    """What a written file depends on, apart from its order and the sizes of the model's own inputs."""
+    graph, model = workload.graph, workload.model
+    own = {*model.outline.main.inputs, *model.outline.stored} if isinstance(model, OnnxModel) else set()
+    sources = (node for node in graph if not node.inputs or not set(node.outputs).isdisjoint(workload.feeds))
+    return (
+        workload.feeds,
+        workload.fetches,
+        sorted(repr((n.name, n.op.domain, n.op.type, n.inputs, n.outputs, n.op.attributes)) for n in graph),
+        sorted(repr(node.op.outputs) for node in sources if not own.issuperset(node.outputs)),
+        [] if own else [repr(node.op.values) for node in graph],
+    )
+
+
+def save_rewritten(options: Any) -> Path:
+    """Have a session with these options save its graph, and say where. Large weights go beside it."""
+    path = scratch_folder() / "optimized.onnx"
+    options.optimized_model_filepath = str(path)
+    add = options.add_session_config_entry
+    add("session.optimized_model_external_initializers_file_name", "weights")
+    add("session.optimized_model_external_initializers_min_size_in_bytes", str(_LARGEST_KEPT + 1))
+    return path
+
+
+def _optimize(source: Path, provider: str | None, blocked: bool) -> bytes:
+    import onnxruntime
+
+    from forerun.runtimes.onnxruntime.session import open_session, session_options
+
+    options = session_options(1)
+    if not blocked:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    saved = save_rewritten(options)
+    open_session(source, options, provider)
+    model = skim(saved)
+    with suppress(Exception):  # they only refine the memory plan
+        _add_planned_shapes(model, provider)
+    return model.SerializeToString()
+
+
+def _add_planned_shapes(model: onnx.ModelProto, provider: str | None) -> None:
+    """Declare each tensor's shape as the runtime knows it before a run, which decides what shares a buffer.
+
+    It tells the shapes of a graph's outputs, so it is shown a copy in which every tensor is one.
+    """
+    from forerun.runtimes.onnxruntime.session import open_session, session_options
+
+    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    graph = copy.graph
+    inputs, outputs = {info.name for info in graph.input}, {info.name for info in graph.output}
+    for position, tensor in reversed(list(enumerate(graph.initializer))):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            if tensor.name not in inputs:
+                graph.input.append(
+                    onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+                )
+            del graph.initializer[position]
+    declared = {info.name: info for info in graph.value_info}
+    made = [name for node in graph.node for name in node.output if name and name not in outputs]
+    graph.output.extend(declared.get(name) or onnx.ValueInfoProto(name=name) for name in made)
+    session = open_session(copy.SerializeToString(), session_options(1, optimize=False), provider)
+    del model.graph.value_info[:]
+    for tensor in session.get_outputs():
+        if tensor.type.startswith("tensor(") and tensor.shape and tensor.name not in outputs:
+            dtype = onnx.TensorProto.DataType.Value(tensor.type[len("tensor(") : -1].upper())
+            model.graph.value_info.append(
+                onnx.helper.make_tensor_value_info(tensor.name, dtype, tensor.shape)
+            )
