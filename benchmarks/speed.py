@@ -128,7 +128,7 @@ def scaling():
     ratios, net = large / small, (large - start_up) / (small - start_up)
     yield {
         "instance": "100,000 to 1,000,000 tasks",
-        "seconds": [round(small[0], 2), round(large[0], 2)],
+        "seconds": np.round([small[0], large[0]], 2).tolist(),
         "mib": [round(small[1]), round(large[1])],
         "time_and_memory_ratio": ratios.round(1).tolist(),
         "net_of_start_up": net.round(1).tolist(),

@@ -42,10 +42,10 @@ def device_results(outcome: Outcome) -> dict[str, DeviceResult]:
             overhead_bytes=overheads,
             capacity_bytes=device.memory,
             reserved_bytes=device.reserved,
-            peak_node=outcome.step_names[starting[0]] if len(starting) else None,
+            peak_node=outcome.step_name(starting[0]) if len(starting) else None,
             live_at_peak=_live_at_peak(outcome, index),
             time_by_op_ns={types[op_type]: int(by_type[op_type]) for op_type in present},
-            order=tuple(outcome.step_names[step] for step in steps.tolist()),
+            order=tuple(map(outcome.step_name, steps.tolist())),
         )
     return results
 

@@ -79,17 +79,16 @@ class Outcome:
         times = [(self.graph.ops[op], devices[device], int(time_ns[op, device])) for op, device in priced]
         return self.model.relative_range(times) if times else None
 
+    def step_name(self, step: int) -> str:
+        program, run = self.timeline.program, self.timeline.run
+        if (hop := step - len(program.nodes)) < 0:
+            return program.names[step]
+        ends = int(run.hop_tensor[hop]), int(run.hop_source[hop]), int(run.hop_target[hop])
+        return program.hop_name(*ends, receive=bool(hop & program.machine.receives))
+
     @cached_property
     def step_names(self) -> list[str]:
-        program, run, hops = self.timeline.program, self.timeline.run, self.timeline.hops
-        ends = zip(
-            *(column[:hops].tolist() for column in (run.hop_tensor, run.hop_source, run.hop_target)),
-            strict=True,
-        )
-        return program.names + [
-            program.hop_name(tensor, source, target, receive=bool(hop & program.machine.receives))
-            for hop, (tensor, source, target) in enumerate(ends)
-        ]
+        return [self.step_name(step) for step in range(self.timeline.steps)]
 
     @cached_property
     def step_listed(self) -> Flags:

@@ -1,14 +1,22 @@
 """Task graphs (JSON): any DAG whose costs are already known."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, NotRequired
+from typing import Annotated, Any, NotRequired, Required
 
 import numpy as np
-from pydantic import BeforeValidator, ConfigDict, PlainValidator, TypeAdapter, ValidationError, with_config
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    TypeAdapter,
+    ValidationError,
+    with_config,
+)
 from typing_extensions import TypedDict
 
 from forerun import units
@@ -91,6 +99,22 @@ class _File(TypedDict):
     tasks: list[Annotated[_Task, BeforeValidator(fold_keys)]]
 
 
+_Count = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+@with_config(ConfigDict(extra="forbid", strict=True, str_strip_whitespace=True))
+class _PlainTask(TypedDict, total=False):
+    """The form that scripts write, which is checked several times faster than `_Task`."""
+
+    name: Required[str]
+    time_ns: Required[_Count]
+    inputs: list[str]
+    output_bytes: _Count
+    persistent_bytes: _Count
+    device: str
+    group: str
+
+
 _KEYS = [key for table in (_File, _Task, _Input) for key in table.__annotations__]
 
 
@@ -138,13 +162,22 @@ def task_graph(document: Any) -> Graph:
     if isinstance(document.get("tasks"), list):
         check_node_count(len(document["tasks"]))
     try:
-        tasks = TypeAdapter(_File).validate_python(document)["tasks"]
+        return _graph(_tasks(document))
     except ValidationError as error:
         raise explain(error, document, _KEYS) from None
-    return _graph(tasks)
 
 
-def _graph(tasks: list[_Task]) -> Graph:
+def _tasks(document: dict[str, Any]) -> Sequence[_Task | _PlainTask]:
+    plain = TypeAdapter[list[_PlainTask]](Annotated[list[_PlainTask], Field(fail_fast=True)])
+    try:
+        tasks = plain.validate_python(document.get("tasks"))
+    except ValidationError:
+        return TypeAdapter(_File).validate_python(document)["tasks"]
+    TypeAdapter(_File).validate_python(document | {"tasks": []})
+    return tasks
+
+
+def _graph(tasks: Sequence[_Task | _PlainTask]) -> Graph:
     names = [task["name"] for task in tasks]
     positions = positions_by_name(names)
     # A message of its own is one more output of the task that sends it.
@@ -152,15 +185,14 @@ def _graph(tasks: list[_Task]) -> Graph:
     sources, ports = [], []
     for task in tasks:
         for edge in task.get("inputs", ()):
-            if (source := positions.get(edge["task"])) is None:
-                hint = suggest(edge["task"], names)
-                raise InputError(
-                    f'task "{task["name"]}" has a dangling input: no task is named "{edge["task"]}"{hint}'
-                )
-            if "bytes" in edge:
-                messages.setdefault(source, []).append(edge["bytes"])
+            name, size = (edge, None) if isinstance(edge, str) else (edge["task"], edge.get("bytes"))
+            if (source := positions.get(name)) is None:
+                cause = f'no task is named "{name}"{suggest(name, names)}'
+                raise InputError(f'task "{task["name"]}" has a dangling input: {cause}')
+            if size is not None:
+                messages.setdefault(source, []).append(size)
             sources.append(source)
-            ports.append(len(messages[source]) if "bytes" in edge else 0)
+            ports.append(0 if size is None else len(messages[source]))
 
     buffer = cache(lambda size: TensorSpec((size,), "uint8"))
     blank = Op("Task")

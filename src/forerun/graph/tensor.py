@@ -1,6 +1,6 @@
 """Element types and tensor shapes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 
 from forerun.errors import InputError, suggest
@@ -32,6 +32,10 @@ class TensorSpec:
 
     shape: Shape | None
     dtype: str = "float32"
+    size: int = field(init=False, repr=False, compare=False)
+    """Elements, with unknown dimensions as 1."""
+    bytes: int = field(init=False, repr=False, compare=False)
+    """Types narrower than a byte are packed."""
 
     def __post_init__(self) -> None:
         if self.dtype not in BITS:
@@ -42,6 +46,8 @@ class TensorSpec:
             if any(extent is not None and extent < 0 for extent in shape):
                 raise InputError(f"shape {list(shape)} has a negative dimension")
             object.__setattr__(self, "shape", shape)
+        object.__setattr__(self, "size", prod(self.dims))
+        object.__setattr__(self, "bytes", (self.size * BITS[self.dtype] + 7) // 8)
 
     @property
     def known(self) -> bool:
@@ -51,15 +57,6 @@ class TensorSpec:
     def dims(self) -> tuple[int, ...]:
         """The shape with unknown dimensions as 1. Whoever uses it on an unknown shape must say so."""
         return tuple(1 if extent is None else extent for extent in self.shape or ())
-
-    @property
-    def size(self) -> int:
-        return prod(self.dims)
-
-    @property
-    def bytes(self) -> int:
-        """Types narrower than a byte are packed."""
-        return (self.size * BITS[self.dtype] + 7) // 8
 
     def __str__(self) -> str:
         if self.shape is None:
