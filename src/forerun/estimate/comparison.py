@@ -31,7 +31,7 @@ class _Pair(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
-    """The rows follow the kernels that really ran: each stands against all the predicted nodes fused in it."""
+    """Rows follow the kernels that really ran: each stands against the predicted nodes fused in it."""
 
     predicted: Prediction
     measured: Measurement

@@ -143,13 +143,10 @@ class MeasuringCostEstimator(CostEstimator):
             nodes=profiled_nodes(workload.cut().graph, as_run, times.by_node),
         )
         warnings = [*simulated.warnings, *runs.warnings, *self._doubts(seen, times, unrest)]
+        notes = [*_notes(profile, runs, times), *simulated.notes]
+        stated = replace(simulated, latency_ns=latency_ns, notes=notes, _warnings=warnings)
         return Measurement(
-            **{field.name: getattr(simulated, field.name) for field in fields(simulated)}
-            | {
-                "latency_ns": latency_ns,
-                "notes": [*_notes(profile, runs, times), *simulated.notes],
-                "_warnings": warnings,
-            },
+            **{field.name: getattr(stated, field.name) for field in fields(stated)},
             samples_ns=samples_ns,
             profiled_ns=times.profiled_ns,
             _wall_ns=timed.wall_ns,
@@ -173,9 +170,7 @@ class MeasuringCostEstimator(CostEstimator):
                 "had made-up values; give real ones with --inputs"
             )
         if times.unplaced > _MOST_UNPLACED:
-            doubts.append(
-                f"{times.unplaced:.0%} of the time is in kernels that match no node, and is spread over the rest"
-            )
+            doubts.append(f"{times.unplaced:.0%} of the time matches no node, and is spread over the rest")
         return doubts
 
 

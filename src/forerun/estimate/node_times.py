@@ -48,7 +48,7 @@ def node_times(graph: Graph, runs: Sequence[Sequence[Kernel]], latency_ns: int) 
 
 def _match(graph: Graph, kernels: Sequence[tuple[str, str]]) -> dict[tuple[str, str], str]:
     """By name; and what a runtime names anew each time, by op type and order."""
-    nodes = {(name, op): name for name, op in kernels if name in graph and graph[name].op.type == op}
+    nodes = {(name, op): name for name, op in kernels if name in graph}
     taken, spare = set(nodes.values()), defaultdict(list)
     for node in graph:
         if node.name not in taken and not isinstance(node.op.work, Input | Weight):
@@ -60,7 +60,8 @@ def _match(graph: Graph, kernels: Sequence[tuple[str, str]]) -> dict[tuple[str, 
 
 def apportion(total: int, weights: Mapping[str, float]) -> dict[str, int]:
     """Whole numbers in these proportions that add up to `total` exactly."""
-    shares, given, reached, whole = {}, 0, 0.0, sum(weights.values())
+    shares: dict[str, int] = {}
+    given, reached, whole = 0, 0.0, sum(weights.values())
     for name, weight in weights.items():
         reached += weight
         shares[name] = (total if len(shares) == len(weights) - 1 else round(total * reached / whole)) - given

@@ -73,7 +73,7 @@ class Profile(BaseModel):
 
 def profiled_nodes(written: Graph, as_run: Workload, time_ns: dict[str, int]) -> dict[str, ProfiledNode]:
     """Share each kernel's time among the nodes whose work it does."""
-    weights: dict[str, float] = Counter()
+    weights: Counter[str] = Counter()
     for kernel, kernel_ns in time_ns.items():
         origins = [written[name] for name in as_run.origins.get(kernel) or [kernel] if name in written]
         efforts = {node.name: effort(node.op) for node in origins if node.inputs}

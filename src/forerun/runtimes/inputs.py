@@ -26,7 +26,10 @@ Given = str | PathLike[str] | Mapping[str, ArrayLike] | None
 _FEW = 8  # so short a vector holds settings, such as a scale or a temperature, rather than data
 _SAMPLE_RATE = 16_000
 # Each hands on the values of its first input, or some of them.
-_PASS_VALUES = ["Cast", "Concat", "ConcatV2", "Expand", "ExpandDims", "Flatten", "Gather", "GatherV2", "Identity", "Reshape", "Slice", "Squeeze", "StridedSlice", "Tile", "Transpose", "Unsqueeze", "Where"]
+_PASS_VALUES = (
+    *("Cast", "Concat", "ConcatV2", "Expand", "ExpandDims", "Flatten", "Gather", "GatherV2", "Identity"),
+    *("Reshape", "Slice", "Squeeze", "StridedSlice", "Tile", "Transpose", "Unsqueeze", "Where"),
+)
 _LOOK_UPS = ("Gather", "GatherV2", "GatherElements", "GatherBlockQuantized", "ResourceGather")
 
 
@@ -166,7 +169,7 @@ class _Maker:
         if op.type == "Loop" and node.name.endswith("/trip") and op.input(slot).dtype != "bool":
             return self._bindings.trips.get(holder)
         if op.type in ("LSTM", "GRU", "RNN") and slot == 4:
-            return op.input(0).dims[op.attribute("layout", 0)]
+            return op.input(0).dims[int(op.attribute("layout", 0))]
         if op.type == "GroupQueryAttention" and slot in (5, 6) and len(op.outputs) > 1:
             return op.outputs[1].dims[2] - (slot == 5)  # the last position, and the total length
         return None

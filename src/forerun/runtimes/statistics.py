@@ -18,7 +18,7 @@ def spread(samples: Sequence[float]) -> float:
 
 
 def robust_mean(samples: Sequence[float]) -> float:
-    """Huber's estimate: a sample further than 1.5 spreads from the mean counts as if it were at that limit."""
+    """Huber's estimate: a sample more than 1.5 spreads from the mean counts as if it were just that far."""
     values = np.asarray(samples, np.float64)
     mean, reach = float(np.median(values)), _HUBER_SIGMAS * spread(samples)
     for _ in range(_MOST_ROUNDS if reach else 0):

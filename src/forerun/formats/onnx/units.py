@@ -50,7 +50,7 @@ def outer_reads(node: onnx.NodeProto) -> list[str]:
     """Its inputs, and what its subgraphs take from around it."""
     reads = list(node.input)
     for graph in subgraphs(node):
-        own = {info.name for info in (*graph.input, *graph.initializer)}
+        own = {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
         own.update(name for inner in graph.node for name in inner.output)
         own.update(sparse.values.name for sparse in graph.sparse_initializer)
         read = [
@@ -93,7 +93,7 @@ def units_of(workload: Workload) -> list[Unit]:
 
 
 def _owners(graph: Graph, makers: Mapping[str, int], whole: set[int], model: OnnxModel) -> dict[str, int]:
-    """For the nodes of calls and subgraphs, the file's node: the one that makes their outputs or reads them."""
+    """For the nodes of calls and subgraphs, the file's node that makes their outputs or reads them."""
     outer = {*model.outline.main.inputs, *model.outline.main.initializers}
     owners: dict[str, int] = {}
     read_by: dict[int, int] = {}

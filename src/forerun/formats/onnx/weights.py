@@ -90,7 +90,7 @@ def stand_in(tensor: TensorProto) -> bytes:
             values -= 0.5
             values *= sqrt(12 / max(prod(spec.dims[1:]), spec.dims[0]))
         else:  # a scale or a variance must be positive
-            values = 0.5 + values / 2
+            values += 0.5
         return values.astype(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type), copy=False).tobytes()
     if spec.bytes <= spec.size and spec.dtype != "bool" and not is_float(spec.dtype):
         return random.bytes(spec.bytes)

@@ -104,7 +104,7 @@ class Writer:
         given = [name for name in workload.feeds if name not in fed] if feeds is None else feeds
         inputs = self._model.outline.main.inputs if self._model else ()
         fed += [name if name in inputs else graph.tensor_name(graph.port(name)) for name in given]
-        wanted = []
+        wanted: list[str] = []
         sinks = (f"^{graph.names[node]}" for node in graph.sinks().tolist())
         for port in map(graph.port, (workload.fetches if fetches is None else fetches) or sinks):
             wanted += graph.node_at(port.node).outputs if port.port == CONTROL else [graph.tensor_name(port)]

@@ -118,4 +118,5 @@ def _kernels(events: list[dict[str, Any]], run_start_us: int) -> list[KernelEven
             holder_start_us = event["ts"] if op in ("If", "Loop", "Scan", "BeamSearch") else float("inf")
         start_ns = (event["ts"] - run_start_us) * 1000
         kernels.append(KernelEvent(name, op, start_ns, event["dur"] * 1000, nested, event["args"]))
-    return sorted(kernels[::-1], key=lambda kernel: (kernel.start_ns, kernel.nested))
+    kernels.reverse()  # kernels that start in the same microsecond keep their order
+    return sorted(kernels, key=lambda kernel: (kernel.start_ns, kernel.nested))
