@@ -24,7 +24,9 @@ def run_metadata(nodes: Mapping[str, CostNode]) -> Any:
 
 
 def _fill_stats(stats: Any, node: CostNode) -> None:
-    inputs = (f"^{name}" if port == CONTROL else default_tensor_name(name, port) for name, port in node.inputs)
+    inputs = (
+        f"^{name}" if port == CONTROL else default_tensor_name(name, port) for name, port in node.inputs
+    )
     stats.node_name = node.name
     stats.timeline_label = f"{node.name} = {node.op}({', '.join(inputs)})"
     stats.scheduled_nanos, stats.all_start_nanos = node.ready_ns, node.start_ns

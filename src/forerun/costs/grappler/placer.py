@@ -62,8 +62,9 @@ def _device_keys(cluster: Cluster) -> list[_Key]:
 
 
 class GrapplerPlacer(Placer):
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, *, warns_of_rates: bool = True) -> None:
         super().__init__(cluster)
+        self._warns_of_rates = warns_of_rates
         keys = _device_keys(cluster)
         jobs = {key.job for key in keys}
         self._job = jobs.pop() if len(jobs) == 1 else _LOCAL_JOB
@@ -100,7 +101,7 @@ class GrapplerPlacer(Placer):
                 if request := graph.device_names[index]:
                     chosen[index] = min(self.matching(request), key=self._preference.index)
             placement = chosen[graph.device_index]
-        if any(not isinstance(op.work, Given) for op in graph.ops):
+        if self._warns_of_rates and any(not isinstance(op.work, Given) for op in graph.ops):
             self._warn_of_defaults(np.flatnonzero(np.bincount(placement)).tolist())
         return placement
 

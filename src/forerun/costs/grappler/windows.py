@@ -127,6 +127,15 @@ def _resize_bilinear(shapes: Shapes) -> Count:
     return shapes.moving_all(9 * shapes.count(shapes.outputs[0]) + each_line * (height + width))
 
 
+def _crop_and_resize(shapes: Shapes) -> Count:
+    """Scales for each box, then coordinates for each row and point, then the values."""
+    boxes, height, width, _ = shapes.dims(shapes.outputs[0], 4)
+    rows, points, values = boxes * height, boxes * height * width, shapes.count(shapes.outputs[0])
+    if shapes.op.attribute("method") == "nearest":
+        return shapes.moving_all(36 * boxes + 4 * rows + 6 * points + values)
+    return shapes.moving_all(36 * boxes + 7 * rows + 7 * points + 13 * values)
+
+
 WINDOW_RULES: dict[str, Rule] = {
     **{
         forward + gradient: partial(_convolution, depthwise=forward != "Conv2D", gradient=gradient)
@@ -140,4 +149,5 @@ WINDOW_RULES: dict[str, Rule] = {
     "FusedBatchNorm": _batch_norm,
     "FusedBatchNormGrad": _batch_norm_gradient,
     "ResizeBilinear": _resize_bilinear,
+    "CropAndResize": _crop_and_resize,
 }

@@ -1,9 +1,12 @@
-"""Checks on the numbers that a caller hands to a scheduler."""
+"""Checks on what a caller hands to a scheduler."""
 
+from collections.abc import Mapping
 from numbers import Integral
 
 from forerun.costs.model import Costs
 from forerun.errors import InputError
+from forerun.graph.graph import Graph
+from forerun.graph.workload import Workload
 from forerun.schedule.machine import MOST_NS
 
 
@@ -24,5 +27,13 @@ def as_costs(given: Costs | int, node: str) -> Costs:
     return given
 
 
-def as_priority(given: int, node: str) -> int:
-    return whole_number(given, f'the priority of "{node}"', -MOST_NS)
+def as_priorities(given: Mapping[str, int]) -> dict[str, int]:
+    if not isinstance(given, Mapping):
+        raise InputError(f"priorities must be a mapping by node name, not a {type(given).__name__}")
+    return {node: whole_number(value, f'the priority of "{node}"', -MOST_NS) for node, value in given.items()}
+
+
+def as_workload(given: Graph | Workload) -> Workload:
+    if not isinstance(given, Graph | Workload):
+        raise InputError(f"expected a Graph or a Workload, not a {type(given).__name__}; see forerun.load")
+    return Workload(given) if isinstance(given, Graph) else given

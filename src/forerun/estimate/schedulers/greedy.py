@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from forerun.compiled import Int64s
-from forerun.estimate.schedulers.given import as_priority
+from forerun.estimate.schedulers.given import as_priorities
 from forerun.estimate.schedulers.lowering import Placed, Times, place_and_lower
 from forerun.graph.graph import Graph
 from forerun.graph.workload import Workload
@@ -104,10 +104,10 @@ class GreedyScheduler:
         delay_ns: int | None = None,
     ) -> None:
         self._placed = place_and_lower(graph, times, cluster, delay_ns, slots)
-        names = self._placed.program.names
+        names, priorities = self._placed.program.names, as_priorities(priorities)
         for name in priorities.keys() - set(names):
             self._placed.whole.position(name)  # refuses a name that is not there
-        self._priorities = np.array([as_priority(priorities.get(name, 0), name) for name in names], np.int64)
+        self._priorities = np.array([priorities.get(name, 0) for name in names], np.int64)
 
     def compute_schedule(self) -> Timeline:
         return _schedule(self._placed, self._priorities)

@@ -11,11 +11,12 @@ from forerun.costs.model import Costs
 from forerun.errors import InputError, some_of
 from forerun.estimate.outcome import Outcome
 from forerun.estimate.prediction import Prediction
-from forerun.estimate.schedulers.given import as_costs, whole_number
+from forerun.estimate.schedulers.given import as_costs, as_workload, whole_number
 from forerun.graph.graph import Graph
 from forerun.graph.workload import Workload
 from forerun.hardware.cluster import Cluster, Device
 from forerun.hardware.placer import Placer
+from forerun.hardware.targets import load_cluster
 from forerun.schedule.machine import MOST_NS
 from forerun.schedule.program import Program, lower
 
@@ -37,10 +38,9 @@ def place_and_lower(
     slots: int | None = None,
 ) -> Placed:
     """Every node runs, weights and inputs too. Of a workload, only what its fetches need."""
-    whole = source.graph if isinstance(source, Workload) else source
-    graph = source.cut().graph if isinstance(source, Workload) else source
-    if not len(graph):
-        raise InputError("the graph has no nodes")
+    workload = as_workload(source)
+    whole, graph = workload.graph, workload.cut().graph
+    cluster = None if cluster is None else load_cluster(cluster)
     if isinstance(times, Prediction):
         outcome = times._outcome
         duration_ns = _predicted_ns(graph, outcome)
@@ -55,14 +55,15 @@ def place_and_lower(
         duration_ns, placement = _given_ns(graph, whole, times), _place(graph, Placer(cluster))
     else:  # each name that nodes ask for is a device
         duration_ns = _given_ns(graph, whole, times)
-        asked, placement = np.unique(graph.device_index, return_inverse=True)
+        asked = np.unique(graph.device_index)
+        placement = np.searchsorted(asked, graph.device_index).astype(np.int32)
         cluster = Cluster(Device("device").copies(len(asked)))
     if slots is not None:
         slots = whole_number(slots, "slots", 1)
         cluster = Cluster([replace(device, slots=slots) for device in cluster.devices], cluster.links)
     by_device = np.broadcast_to(duration_ns[:, None], (len(graph), len(cluster.devices)))
     program = _with_delay(lower(graph, [], cluster, by_device, fold=False), delay_ns)
-    return Placed(program, placement.astype(np.int32), whole)
+    return Placed(program, placement, whole)
 
 
 def _place(graph: Graph, placer: Placer) -> Indices:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from forerun.errors import InputError, suggest
-from forerun.estimate.schedulers.given import as_priority
+from forerun.estimate.schedulers.given import as_priorities
 from forerun.estimate.schedulers.states import NodeState
 
 
@@ -128,7 +128,7 @@ class PriorityReadyManager(FirstReadyManager):
     """The lowest priority, which is 0 for a node left out; of equals, as `FirstReadyManager`."""
 
     def __init__(self, priorities: Mapping[str, int] | None = None) -> None:
-        self._priorities = {node: as_priority(value, node) for node, value in (priorities or {}).items()}
+        self._priorities = as_priorities(priorities or {})
         super().__init__()
 
     def _priority(self, node: str) -> int:

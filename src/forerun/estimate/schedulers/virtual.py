@@ -9,13 +9,14 @@ import numpy as np
 from forerun.compiled import Indices
 from forerun.costs.grappler import cost_model_named
 from forerun.costs.grappler.model import is_persistent
+from forerun.costs.grappler.placer import GrapplerPlacer
 from forerun.costs.model import CostModel, Costs
 from forerun.costs.prices import Prices
 from forerun.errors import InputError
 from forerun.estimate.cost_graph import Output, costs_in, hop_costs, repeated
 from forerun.estimate.prediction import Prediction
 from forerun.estimate.priced import Priced
-from forerun.estimate.schedulers.given import as_costs
+from forerun.estimate.schedulers.given import as_costs, as_workload
 from forerun.estimate.schedulers.managers import ReadyNodeManager, ready_node_manager
 from forerun.estimate.schedulers.states import DeviceState, NodeState, record_run
 from forerun.graph.graph import CONTROL, Graph
@@ -24,6 +25,7 @@ from forerun.graph.tensor import TensorSpec
 from forerun.graph.work import Copy, Given
 from forerun.graph.workload import Workload
 from forerun.hardware.cluster import Cluster, Device
+from forerun.hardware.targets import load_cluster
 from forerun.schedule.machine import MOST_NS
 from forerun.schedule.program import Program
 from forerun.schedule.run import RELEASED, STARTED, new_run
@@ -81,12 +83,13 @@ class VirtualScheduler:
         self._ready = ready_node_manager(ready_nodes) if isinstance(ready_nodes, str) else ready_nodes
         if not isinstance(self._ready, ReadyNodeManager):
             raise InputError(f"ready_nodes must be a ReadyNodeManager or its name, not {ready_nodes!r}")
-        workload = Workload(workload) if isinstance(workload, Graph) else workload
+        workload, cluster = as_workload(workload), load_cluster(cluster)
         if not static_shapes:
             from forerun.runtimes.shapes import with_real_shapes
 
             workload = with_real_shapes(workload)
-        self._priced = priced = Priced.of(workload, cluster, cost_model_named(rules))
+        priced = Priced.of(workload, cluster, cost_model_named(rules))
+        self._priced = priced = replace(priced, placer=GrapplerPlacer(cluster, warns_of_rates=False))
         self._program = program = priced.program
         # The caller may price what the rules cannot; only a task's own times rule a device out.
         open_to_all = per_op(program.graph, lambda op: not isinstance(op.work, Given))
