@@ -1,8 +1,11 @@
 """`forerun.load`."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
+from os import PathLike
+from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from forerun.collector import collector_paused
@@ -34,6 +37,10 @@ def load(model: object, **options: Unpack[LoadOptions]) -> Workload:
     given = _checked(options)
     if isinstance(model, Graph):
         model = Workload(model)
+    if isinstance(model, str | PathLike) and _is_plan(Path(model).expanduser()):
+        from forerun.optimizers.plans.reading import load_plan
+
+        return load_plan(Path(model).expanduser(), given)
     if not isinstance(model, Workload):
         return open_model(model).bind(Bindings(**given))
     if not given:
@@ -48,6 +55,10 @@ def load(model: object, **options: Unpack[LoadOptions]) -> Workload:
         if isinstance(value, Mapping):
             given[key] = {**getattr(model.bindings, key), **value}
     return model.model.bind(replace(model.bindings, **given))
+
+
+def _is_plan(path: Path) -> bool:
+    return os.path.isfile(path / "plan.json")  # noqa: PTH113 (Path.is_file raises on a name that is too long)
 
 
 def _checked(options: LoadOptions) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from forerun.hardware.targets import Target, load_cluster
 @collector_paused()
 def predict(
     model: object,
-    on: Target = "local",
+    on: Target | None = None,
     *,
     costs: str | CostModel = "auto",
     policy: str | None = None,
@@ -23,12 +23,19 @@ def predict(
     static_shapes: bool = True,
     **options: Unpack[LoadOptions],
 ) -> Prediction:
-    """How `model` will run on `on`, without running it. `model` and `options` are as for `load`."""
-    estimator = AnalyticalCostEstimator(
-        load_cluster(on, threads=threads), costs=costs, policy=policy, static_shapes=static_shapes
-    )
+    """How `model` will run on `on`, without running it. `model` and `options` are as for `load`.
+
+    `on` defaults to this machine or, for a plan, to the cluster and the costs that it was made for.
+    """
+    cluster = None if on is None else load_cluster(on, threads=threads)
     if not isinstance(model, Workload) and str(costs).strip().lower() in GRAPPLER_COSTS:
         options.setdefault("unknown_as_one", True)
     workload = load(model, **options)
+    if cluster is None and (plan := workload.planned):
+        cluster = plan.cluster
+        costs = plan.costs(workload, cluster) if costs == "auto" else costs
+    estimator = AnalyticalCostEstimator(
+        cluster or load_cluster(threads=threads), costs=costs, policy=policy, static_shapes=static_shapes
+    )
     estimator.initialize(workload)
     return estimator.predict_costs(workload.graph)

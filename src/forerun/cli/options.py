@@ -30,8 +30,11 @@ Model = Annotated[
     ),
 ]
 On = Annotated[
-    str,
-    Option(metavar="TARGET", help="local, a device (h100-sxm), several (4xl4) or a cluster file (.toml)."),
+    str | None,
+    Option(
+        metavar="TARGET",
+        help="local (the default), a device (h100-sxm), several (4xl4) or a cluster file (.toml).",
+    ),
 ]
 Costs = Annotated[
     str,

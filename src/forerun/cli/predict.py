@@ -3,12 +3,13 @@
 from forerun.cli import options
 from forerun.cli.limits import Limits
 from forerun.cli.results import Outputs
+from forerun.errors import some_of
 
 
 def predict(
     model: options.Model,
     *,
-    on: options.On = "local",
+    on: options.On = None,
     binding: options.Binding,
     costs: options.Costs = "auto",
     policy: options.Policy = None,
@@ -30,5 +31,5 @@ def predict(
         static_shapes=not learn_shapes,
         **binding.options(),
     )
-    outputs.give(prediction, on)
+    outputs.give(prediction, on or some_of(prediction.devices, 4))
     limits.enforce(prediction)

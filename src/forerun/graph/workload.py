@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -68,6 +68,10 @@ class Workload:
     """What was settled and is worth stating, such as the trips of a loop."""
     model: Model | None = field(default=None, repr=False)
     bindings: Bindings = field(default_factory=Bindings, repr=False)
+    keeps_order: bool = False
+    """Whether nodes run in the graph's order even if the runtime would choose another."""
+    planned: Any = field(default=None, repr=False)
+    """Of a plan: the cluster and the costs that it was made for."""
     origins: Mapping[str, Sequence[str]] = field(default_factory=dict, repr=False)
     """Of a graph that a runtime rewrote: for each node, the user's nodes whose work it does."""
     reuses: Mapping[str, str] = field(default_factory=dict, repr=False)

@@ -154,7 +154,7 @@ def find_peaks(memory: Memory, change: Int64s, place_of: Indices, live: Int64s, 
             change[dead] -= size
             place_of[dead] = place
         else:
-            push(strays, 0, stray_count, np.int64(dead), 0, buffer)
+            push(strays, 0, stray_count, memory.dead[buffer], 0, buffer)
             stray_count += 1
     for moment in range(end):
         place = max(place_of[moment], 0)
