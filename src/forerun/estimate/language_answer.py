@@ -1,0 +1,40 @@
+"""A prediction for a transformers model, in the terms of those who serve and train them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class MemorySplit:
+    """Over all devices. Each part has its full size, so they can add up to more than the peak."""
+
+    weight_bytes: int
+    cache_bytes: int
+    """After the step."""
+    activation_bytes: int
+    """All else that is live at the peak."""
+    gradient_bytes: int
+    optimizer_bytes: int
+
+
+@dataclass(frozen=True)
+class LanguageAnswer:
+    mode: str
+    engine: str
+    dtype: str
+    dims: dict[str, int]
+    time_to_first_token_ns: int | None
+    """For the whole batch. In decode mode, that of a prompt as long as the context."""
+    prompt_fits: bool | None
+    """Whether the pass that gives the first token fits."""
+    tokens_per_second: float | None
+    """Of the whole batch: generated, if the model generates and is not training, or else taken in."""
+    samples_per_second: float
+    memory: MemorySplit
+    largest_batch: int | None
+    """That fits at this length: 0 if none does, None if it was not found."""
+    largest_context: int | None
+    """That fits at this batch: `context` in decode mode, otherwise `seq`. At most `context_limit`."""
+    context_limit: int | None
+    """The most that the model's own positions allow."""
+    stages: dict[str, tuple[str, str]]
+    """On several devices: the first and the last layer of each."""
