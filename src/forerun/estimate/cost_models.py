@@ -1,32 +1,130 @@
 """From what `--costs` says to a cost model."""
 
+import logging
+import re
 from importlib.metadata import entry_points
+from os import PathLike
+from pathlib import Path
 
 from forerun.costs.model import CostModel
 from forerun.costs.roofline import Roofline
 from forerun.errors import InputError, suggest
+from forerun.estimate.mixed import by_device
+from forerun.files import about
 from forerun.graph.workload import Workload
-from forerun.hardware.cluster import Cluster
+from forerun.hardware.cluster import Cluster, Device
+from forerun.hardware.local import LOCAL
+from forerun.runtimes.calibration.calibrator import default_path, runtime_of
 
-_BUILT_IN = {"auto": Roofline, "roofline": Roofline}
 GRAPPLER_COSTS = ("grappler", "grappler-2018")
+_OWN = ("auto", "calibrated", "roofline")
+_PROFILE = re.compile(rb'"format"\s*:\s*"forerun-profile"')
 
 
-def cost_model(costs: str | CostModel, workload: Workload, cluster: Cluster) -> CostModel:
-    """Other packages add names in the entry-point group "forerun.costs"."""
+def cost_model(
+    costs: str | PathLike[str] | CostModel, workload: Workload, cluster: Cluster, *, probe: bool = False
+) -> CostModel:
+    """A name, or the path of a calibration or a profile.
+
+    Other packages add names in the entry-point group "forerun.costs".
+    """
     if isinstance(costs, CostModel):
         return costs
-    name = costs.strip().lower()
-    if name in _BUILT_IN:
-        return _BUILT_IN[name]()
+    name = costs.strip().lower() if isinstance(costs, str) else ""
+    if name in ("auto", "calibrated"):
+        return _Choice(workload, cluster, probe).best(insist=name == "calibrated" or probe)
+    if model := _named(name):
+        if probe:
+            raise InputError(f"--probe adds to a calibration, so it cannot go with --costs {name}")
+        return model
+    path = Path(costs).expanduser()
+    if name and not path.suffix and not path.exists():
+        known = [*_OWN, *GRAPPLER_COSTS, *entry_points(group="forerun.costs").names]
+        raise InputError(f'unknown costs "{costs}"{suggest(name, known)}')
+    with about(path), path.open("rb") as stream:
+        is_profile = _PROFILE.search(stream.read(4096))
+    if is_profile:
+        from forerun.estimate.profile import read_profile
+
+        return read_profile(path)
+    return _Choice(workload, cluster, probe).from_file(path)
+
+
+def _named(name: str) -> CostModel | None:
+    if name == "roofline":
+        return Roofline()
     if name in GRAPPLER_COSTS:
         from forerun.costs.grappler import cost_model_named
 
         return cost_model_named(name)
     plugins = entry_points(group="forerun.costs")
-    if name not in plugins.names:
-        raise InputError(
-            f'unknown costs "{costs}"{suggest(name, [*_BUILT_IN, *GRAPPLER_COSTS, *plugins.names])}'
-        )
-    model: CostModel = plugins[name].load()()
+    model: CostModel | None = plugins[name].load()() if name in plugins.names else None
     return model
+
+
+class _Choice:
+    """Gives each device the best model that there is for it. Devices that are alike share one."""
+
+    def __init__(self, workload: Workload, cluster: Cluster, probe: bool) -> None:
+        self._workload, self._cluster, self._probe = workload, cluster, probe
+        self._runtime = runtime_of(workload)
+        self._calibrations: dict[Path, CostModel] = {}
+        self._roofline = Roofline()
+
+    def best(self, *, insist: bool) -> CostModel:
+        models = [self._own(device, insist) or self._uncalibrated(device) for device in self._cluster.devices]
+        if insist and not self._calibrations:
+            raise InputError(self._why_uncalibrated())
+        return by_device(self._cluster, models)
+
+    def from_file(self, path: Path) -> CostModel:
+        """It serves every CPU."""
+        model, devices = self._read(path), self._cluster.devices
+        is_cpu = [device.kind.casefold() in ("cpu", "") for device in devices]
+        if not any(is_cpu):
+            raise InputError(f"{path} is a calibration of a CPU, and {devices[0].name} is none")
+        models = [model if cpu else self._uncalibrated(d) for d, cpu in zip(devices, is_cpu, strict=True)]
+        return by_device(self._cluster, models)
+
+    def _uncalibrated(self, device: Device) -> CostModel:
+        if device.like == LOCAL and self._runtime:
+            self._roofline.caveat = f"{Roofline.caveat}. `{self._command}` fits this machine in a minute"
+        return self._roofline
+
+    def _own(self, device: Device, insist: bool) -> CostModel | None:
+        """The calibration that a cluster file names, or else this machine's."""
+        if self._runtime and device.calibration:
+            return self._read(device.calibration)
+        if not self._runtime or device.like != LOCAL or not (path := default_path(self._runtime)).exists():
+            return None
+        try:
+            return self._read(path, chosen=False)
+        except InputError as error:
+            if insist:
+                raise
+            logging.getLogger("forerun").warning("%s; going without it", error)
+            return None
+
+    def _read(self, path: Path, *, chosen: bool = True) -> CostModel:
+        from forerun.runtimes.calibration.model import CalibratedCosts
+
+        if path not in self._calibrations:
+            model = CalibratedCosts.from_file(path, chosen=chosen, probe=self._probe)
+            if (runtime := model.calibration.runtime) != self._runtime:
+                raise InputError(
+                    f"{path} is a calibration of {runtime}, which does not run {self._workload.name}"
+                )
+            self._calibrations[path] = model
+        return self._calibrations[path]
+
+    @property
+    def _command(self) -> str:
+        return "forerun calibrate" + ("" if self._runtime == "onnxruntime" else f" --runtime {self._runtime}")
+
+    def _why_uncalibrated(self) -> str:
+        devices = self._cluster.devices
+        if not self._runtime:
+            return f"no runtime that can be calibrated runs {self._workload.name}"
+        if any(device.like == LOCAL for device in devices):
+            return f"this machine is not calibrated yet; run `{self._command}`"
+        return f"{devices[0].name} has no calibration; name one with --costs FILE, or in a cluster file"

@@ -10,6 +10,7 @@ from functools import cache
 from importlib.util import find_spec
 from itertools import pairwise
 from math import inf
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.errors import InputError, suggest
+from forerun.files import home
 from forerun.graph.op import ONNX_DOMAIN, Op
 from forerun.graph.workload import Workload
 
@@ -100,6 +102,11 @@ class Calibrator(ABC):
     def overheads(self, persistent_bytes: int, live_bytes: int) -> dict[str, int]:
         """As `CostModel.overheads`."""
         return {}
+
+
+def default_path(runtime: str) -> Path:
+    """Where this machine's calibration is kept."""
+    return home() / "calibrations" / f"{runtime}.json"
 
 
 def _module(runtime: str) -> str:

@@ -35,8 +35,8 @@ class Curves:
         self._blend = [(curves, share, _weight_share(curves, model_bytes)) for curves, share in sets]
         self.noise = max(curves.noise for curves, _ in sets)
 
-    def read(self, kernels: Sequence[Kernel]) -> Reading | None:
-        """None if no probe was of a kernel's class, or had one of its terms."""
+    def read(self, kernels: Sequence[Kernel], *, roughly: bool = False) -> Reading | None:
+        """None if no probe was of a kernel's class or, unless `roughly`, if none had one of its terms."""
         call_ns = compute_ns = memory_ns = error = 0.0
         for curves, share, weight_share in self._blend:
             for name, terms in kernels:
@@ -45,7 +45,7 @@ class Curves:
                 error = max(error, curve.error)
                 call_ns += share * curve.ns_per.get(CONSTANT, 0)
                 for term, amount in terms.items():
-                    if amount and term not in curve.ns_per:
+                    if amount and term not in curve.ns_per and not roughly:
                         return None
                     time_ns = share * amount * curve.ns_per.get(term, 0)
                     if term.startswith("weight"):

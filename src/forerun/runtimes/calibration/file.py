@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from forerun.errors import InputError
-from forerun.files import about, home, read_text, write_atomically
+from forerun.files import about, read_text, write_atomically
 from forerun.validation import check_version, explain
 
 FORMAT = "forerun-calibration"
@@ -64,10 +64,6 @@ class Calibration(_Record):
 
     def save(self, path: Path | str) -> None:
         write_atomically(Path(path), json.dumps(self.to_dict(), indent=1) + "\n")
-
-
-def default_path(runtime: str) -> Path:
-    return home() / "calibrations" / f"{runtime}.json"
 
 
 def read_calibration(path: Path) -> Calibration:

@@ -87,8 +87,10 @@ class CalibratedCosts(CostModel):
         if (alone_ns := self._alone.get(threads, {}).get(op)) is not None:
             return Costs(round(alone_ns), round(alone_ns), basis="measured")
         known = self._read(op, threads)
-        reading = known or self._curves_at(threads).read(self._calibrator.guess(op))
-        if reading is None:
+        reading = known or self._read(op, threads, roughly=True)
+        if not (
+            reading := reading or self._curves_at(threads).read(self._calibrator.guess(op), roughly=True)
+        ):
             raise InputError(f"the calibration has no curve to price {op.type} by; calibrate again")
         guessed = not known or op.unknown_shapes
         return Costs(
@@ -146,9 +148,9 @@ class CalibratedCosts(CostModel):
             self._curves[threads] = Curves(self.calibration, threads, self._model_bytes)
         return self._curves[threads]
 
-    def _read(self, op: Op, threads: int) -> Reading | None:
+    def _read(self, op: Op, threads: int, *, roughly: bool = False) -> Reading | None:
         kernels = self._calibrator.kernels(op)
-        return None if kernels is None else self._curves_at(threads).read(kernels)
+        return None if kernels is None else self._curves_at(threads).read(kernels, roughly=roughly)
 
     def _mismatches(self, threads: int) -> list[str]:
         made, here = self.calibration, self._calibrator.installed()

@@ -95,7 +95,7 @@ def scratch_bytes(op: Op) -> int:
         case "BiasGelu" | "FastGelu" if op.optional_input(1):
             return y.bytes
         case "Where":  # it selects from each side, and merges the two
-            sides = (_broadcast_size(op.input(0).dims, op.input(side).dims) for side in (1, 2))
+            sides = (prod(broadcast_dims(op.input(0).dims, op.input(side).dims)) for side in (1, 2))
             return sum(sides) * BITS[y.dtype] // 8
         case "LRN":  # the scales, and the squares of one padded image
             padding = (op.attribute("size", 1) - 1) * prod(y.dims[2:]) * _FLOAT
@@ -107,9 +107,9 @@ def scratch_bytes(op: Op) -> int:
     return 0
 
 
-def _broadcast_size(first: Sequence[int], second: Sequence[int]) -> int:
+def broadcast_dims(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...]:
     extra = len(first) - len(second)
-    return prod(map(max, (*[1] * -extra, *first), (*[1] * extra, *second)))
+    return tuple(map(max, (*[1] * -extra, *first), (*[1] * extra, *second)))
 
 
 def _unfolded_bytes(op: Op, work: Convolution) -> int:

@@ -1,0 +1,87 @@
+"""`forerun.calibrate`."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from numbers import Integral
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryFile
+
+from forerun.errors import InputError
+from forerun.files import about
+from forerun.hardware.local import core_count, processor_name
+from forerun.runtimes.calibration.calibrator import Calibrator, Timings, calibrator_named, default_path
+from forerun.runtimes.calibration.file import Calibration, read_calibration
+from forerun.runtimes.calibration.fitting import fit
+
+_MOST_SECONDS = 3600
+_MOST_THREADS_PER_CORE = 4
+
+
+def calibrate(
+    runtime: str = "onnxruntime",
+    *,
+    threads: int | Sequence[int] | None = None,
+    output: str | PathLike[str] | None = None,
+    seconds: float = 60,
+    on_progress: Callable[[float], object] | None = None,
+) -> Calibration:
+    """Time synthetic ops on this machine, fit curves to them, and save those.
+
+    `threads` defaults to 1 and all cores. Without `output`, the result is what `predict` uses from now on,
+    and it keeps the other thread counts of the one before. `on_progress` is told the share done, from 0 to 1.
+    """
+    calibrator, counts = calibrator_named(runtime), _thread_counts(threads)
+    if not 0 < seconds <= _MOST_SECONDS:
+        raise InputError(f"a calibration takes from 1 to {_MOST_SECONDS} seconds, not {seconds:g}")
+    path = Path(output or default_path(calibrator.name))
+    with about(path):  # refuse before the minute is spent
+        if not output:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists():
+            TemporaryFile(dir=path.parent).close()
+    calibration = fitted(calibrator, calibrator.time_probes(counts, seconds, on_progress or float))
+    if calibration.noisy:
+        noise = max(curves.noise for curves in calibration.threads.values())
+        logging.getLogger("forerun").warning(
+            "the machine was too noisy to trust (passes differed by %.0f%%); calibrate again when it is quiet",
+            100 * noise,
+        )
+    if not output:
+        with suppress(InputError):
+            calibration = _added(calibration, read_calibration(path))
+    calibration.save(path)
+    return calibration
+
+
+def fitted(calibrator: Calibrator, timings: Mapping[int, Timings]) -> Calibration:
+    """From timings taken on this machine."""
+    installed = calibrator.installed()
+    return Calibration(
+        runtime=calibrator.name,
+        runtime_version=installed.version,
+        revision=calibrator.revision,
+        processor=processor_name(),
+        cores=core_count(),
+        channel_block=installed.channel_block,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        threads={count: fit(timings[count], calibrator.kernels) for count in sorted(timings)},
+    )
+
+
+def _thread_counts(threads: int | Sequence[int] | None) -> list[int]:
+    counts = list(threads) if isinstance(threads, Sequence) else [] if threads is None else [threads]
+    most = _MOST_THREADS_PER_CORE * core_count()
+    for count in counts:
+        if not isinstance(count, Integral) or not 1 <= count <= most:
+            raise InputError(f"threads must be from 1 to {most} on {core_count()} cores, not {count!r}")
+    return sorted(set(map(int, counts or (1, core_count()))))
+
+
+def _added(new: Calibration, old: Calibration) -> Calibration:
+    varying = {"threads", "created"}
+    if new.model_dump(exclude=varying) != old.model_dump(exclude=varying):
+        return new
+    return new.model_copy(update={"threads": dict(sorted((old.threads | new.threads).items()))})

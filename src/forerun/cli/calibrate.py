@@ -1,0 +1,81 @@
+"""`forerun calibrate`."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+from typing import Annotated
+
+from typer import Option
+
+from forerun.cli import options
+from forerun.cli.output import check_destination, print_json, say
+
+
+def calibrate(
+    *,
+    runtime: Annotated[str, Option(metavar="NAME", help="The runtime to calibrate.")] = "onnxruntime",
+    threads: Annotated[
+        list[int] | None,
+        Option(min=1, metavar="N", help="Threads for each op. Repeatable. Default: 1, and all cores."),
+    ] = None,
+    seconds: Annotated[
+        float, Option(min=1, metavar="N", help="About how long to take. Longer is steadier.")
+    ] = 60,
+    output: Annotated[
+        Path | None,
+        Option("-o", "--output", metavar="FILE", help="Write it here, and not where predict looks."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time synthetic ops for a minute, so that predictions fit this machine."""
+    from forerun.api.calibrating import calibrate
+    from forerun.report.terminal import literal, show, table
+    from forerun.runtimes.calibration.calibrator import default_path
+
+    check_destination(output)
+    with _progress() as advance:
+        made = calibrate(runtime, threads=threads, output=output, seconds=seconds, on_progress=advance)
+    path = output or default_path(made.runtime)
+    if as_json:
+        print_json({"schema": 1, "path": str(path), "noisy": made.noisy, **made.to_dict()})
+        return
+    rows = [
+        (
+            str(count),
+            str(len(fit.curves)),
+            f"{sum(curve.probes for curve in fit.curves.values()):,}",
+            f"{median(curve.error for curve in fit.curves.values()):.0%}",
+            f"{fit.noise:.0%}",
+        )
+        for count, fit in made.threads.items()
+    ]
+    use = f"use it with --costs {path}" if output else "predict now uses it"
+    show(
+        literal(f"{made.runtime} {made.runtime_version} on {made.processor}, {made.cores} cores"),
+        table(("threads", "kernel classes", "probes", "median miss", "noise"), rows, left=()),
+        literal(f"Saved to {path}; {use}."),
+    )
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[float], object]]:
+    """A bar on a terminal, and a line for each quarter in a log."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    if not sys.stderr.isatty():
+        said: set[int] = set()
+
+        def note(share: float) -> None:
+            if (quarter := int(4 * share)) not in said:
+                said.add(quarter)
+                say("forerun", f"calibrating: {quarter / 4:.0%}")
+
+        yield note
+        return
+    # It is drawn only between passes, so that it takes no time from them.
+    with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
+        task = bar.add_task("calibrating", total=1)
+        yield lambda share: bar.update(task, completed=share, refresh=True)

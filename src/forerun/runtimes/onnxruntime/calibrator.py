@@ -1,0 +1,79 @@
+"""ONNX Runtime's part in a calibration."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from forerun.errors import InputError
+from forerun.graph.builder import GraphBuilder
+from forerun.graph.op import Op
+from forerun.graph.workload import Workload
+from forerun.runtimes.calibration.calibrator import Calibrator, Installed, Kernel, Timings
+from forerun.runtimes.child import Child
+from forerun.runtimes.onnxruntime import buffers, kernels
+from forerun.runtimes.onnxruntime.as_run import as_run
+from forerun.runtimes.onnxruntime.optimized import runtime_version
+
+
+class OnnxRuntimeCalibrator(Calibrator):
+    name = "onnxruntime"
+    title = "ONNX Runtime"
+    revision = 1
+
+    def installed(self) -> Installed:
+        return Installed(runtime_version(), _channel_block())
+
+    def time_probes(
+        self, threads: Sequence[int], seconds: float, on_progress: Callable[[float], object]
+    ) -> dict[int, Timings]:
+        with Child("calibrating", timeout_s=1800 + seconds, on_progress=on_progress) as child:
+            return child.call(_time_probes, threads, seconds)
+
+    def kernels(self, op: Op) -> Sequence[Kernel] | None:
+        return kernels.kernels(op)
+
+    def guess(self, op: Op) -> Sequence[Kernel]:
+        return kernels.guess(op)
+
+    def as_run(self, workload: Workload, channel_block: int) -> Workload:
+        return as_run(workload, blocked=channel_block > 1)
+
+    def time_alone(self, ops: Sequence[Op], threads: int) -> list[float | None]:
+        times: list[float | None] = []
+        while len(times) < len(ops):
+            try:
+                with Child(f"timing {ops[len(times)].type} alone", timeout_s=120) as child:
+                    for op in ops[len(times) :]:
+                        child.what = f"timing {op.type} alone"
+                        times.append(child.call(_time_alone, op, threads))
+            except InputError as error:  # the child may be dead, so the rest get a new one
+                logging.getLogger("forerun").warning("%s", error)
+                times.append(None)
+        return times
+
+    def overheads(self, persistent_bytes: int, live_bytes: int) -> dict[str, int]:
+        return buffers.overheads(persistent_bytes, live_bytes)
+
+
+@cache
+def _channel_block() -> int:
+    """The runtime pads a lone filter to one block."""
+    builder = GraphBuilder()
+    builder.add("y", "Conv", [builder.input("x", (1, 3, 8, 8)), builder.weight("filter", (1, 3, 3, 3))])
+    graph = as_run(Workload(builder.build(), name="a convolution")).graph
+    return max(op.outputs[0].dims[1] for op in graph.ops if op.type == "Conv")
+
+
+# Only the child imports the probes, and with them the runtime.
+
+
+def _time_probes(threads: Sequence[int], seconds: float) -> dict[int, Timings]:
+    from forerun.runtimes.onnxruntime.probes.timing import time_probes
+
+    return time_probes(threads, seconds)
+
+
+def _time_alone(op: Op, threads: int) -> float:
+    from forerun.runtimes.onnxruntime.probes.alone import time_alone
+
+    return time_alone(op, threads)

@@ -1,0 +1,109 @@
+"""A graph of ops to time, each in the conditions that it meets in a model."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
+
+from forerun.formats.onnx.rules.common import BLOCKED, MICROSOFT
+from forerun.formats.onnx.tensors import DTYPE_CODES
+
+HARNESS = "harness/"
+"""Begins the names of nodes that only feed a probe or take its result."""
+
+_IR_VERSION, _OPSET = 10, 21
+_SLACK = 1 << 16  # elements of an input beyond the largest slice, so that each slice can start elsewhere
+
+
+class Bench:
+    """Inputs are freshly written, no two ops share a weight, and results are dropped at once."""
+
+    def __init__(self, opset: int = _OPSET, seed: int = 0) -> None:
+        self.random = np.random.default_rng(seed)
+        self._opset = opset
+        self._nodes: list[onnx.NodeProto] = []
+        self._stored: list[onnx.TensorProto] = []
+        self._sources: dict[str, int] = {}
+        self._loose: dict[str, None] = {}
+        self._count = 0
+
+    def add(
+        self, op_type: str, /, *inputs: str, domain: str = "", outputs: int = 1, **attributes: Any
+    ) -> str:
+        """Returns the first output."""
+        node = helper.make_node(op_type, inputs, [], domain=domain, **attributes)
+        return self.append(node, outputs)
+
+    def append(self, node: onnx.NodeProto, outputs: int, prefix: str = "") -> str:
+        node.name = self._name(prefix)
+        node.output.extend(f"{node.name}:{port}" for port in range(outputs))
+        self._nodes.append(node)
+        for tensor in node.input:
+            self._loose.pop(tensor, None)
+        self._loose.update(dict.fromkeys(node.output))
+        return node.output[0]
+
+    def fresh(self, *shape: int, dtype: str = "float32") -> str:
+        """A copy of part of one large input. Integers are 0, so that they are valid indices."""
+        self._sources[dtype] = max(self._sources.get(dtype, 0), prod(shape) + _SLACK)
+        start = self._count % (_SLACK // 16) * 16
+        part = self._helper("Slice", dtype, self.literal([start]), self.literal([start + prod(shape)]))
+        return self._helper("Reshape", part, self.literal(shape), allowzero=int(0 in shape))
+
+    def weight(self, *shape: int, dtype: str = "float32", fill: float = 0.01) -> str:
+        """Filled on loading, with a number of its own, since the runtime would merge equal ones."""
+        own = (
+            fill * (1 + 1e-6 * self._count)
+            if dtype.startswith("float")
+            else bool(fill) * (1 + self._count % 97)
+        )
+        value = numpy_helper.from_array(np.array([own], dtype))
+        return self._helper("ConstantOfShape", self.literal(shape), value=value)
+
+    def literal(self, value: Any, dtype: str = "int64") -> str:
+        self._stored.append(numpy_helper.from_array(np.array(value, dtype), self._name(HARNESS)))
+        return self._stored[-1].name
+
+    def model(self, results: Sequence[str] = ()) -> bytes:
+        """Without `results`, whatever nothing reads goes to a `Size`, which frees it."""
+        results = results or [self._helper("Size", tensor) for tensor in list(self._loose)]
+        inputs = [
+            helper.make_tensor_value_info(t, DTYPE_CODES[t], [size]) for t, size in self._sources.items()
+        ]
+        outputs = [onnx.ValueInfoProto(name=name) for name in results]
+        opsets = [helper.make_opsetid(*pair) for pair in (("", self._opset), (MICROSOFT, 1), (BLOCKED, 1))]
+        graph = helper.make_graph(self._nodes, "probes", inputs, outputs, self._stored)
+        return helper.make_model(graph, ir_version=_IR_VERSION, opset_imports=opsets).SerializeToString()
+
+    def inputs(self) -> dict[str, NDArray[Any]]:
+        return {dtype: _contents(dtype, size) for dtype, size in self._sources.items()}
+
+    def _helper(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        if self._opset < 14:
+            attributes.pop("allowzero", None)
+        return self.append(helper.make_node(op_type, inputs, [], **attributes), 1, HARNESS)
+
+    def _name(self, prefix: str) -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+
+_filled: dict[str, NDArray[Any]] = {}
+
+
+def _contents(dtype: str, size: int) -> NDArray[Any]:
+    """All benches share one array of each type. Masks are mostly of one value, so booleans come in runs."""
+    if len(_filled.get(dtype, ())) < size:
+        random = np.random.default_rng(0)
+        if dtype.startswith("float"):
+            pattern = random.uniform(0.1, 2, 1 << 16)
+        elif dtype == "bool":
+            pattern = np.arange(1 << 16) % 128 < 96
+        else:
+            pattern = random.integers(0, 100 if dtype.endswith("int8") else 1, 1 << 16)
+        _filled[dtype] = np.resize(pattern.astype(dtype), size)
+    return _filled[dtype][:size]

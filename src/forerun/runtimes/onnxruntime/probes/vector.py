@@ -1,0 +1,227 @@
+"""Probes of elementwise ops, reductions, normalisations, pooling and resampling. Size is in elements."""
+
+from typing import Any
+
+from forerun.formats.onnx.rules.common import MICROSOFT
+from forerun.runtimes.onnxruntime.probes.bench import Bench
+from forerun.runtimes.onnxruntime.probes.draws import Draw, recipe
+from forerun.runtimes.onnxruntime.probes.matrix import quantization
+
+# Slow ops get small probes, as their rate does not depend on the cache.
+COMMON, OCCASIONAL, SLOW = (14, 2e3, 5e6), (8, 1e3, 1e6), (5, 5e2, 1e5)
+
+
+@recipe(*COMMON, "Relu", "Sigmoid")
+@recipe(
+    *OCCASIONAL, "LeakyRelu", "HardSigmoid", "Tanh", "Erf", "Exp", "Sqrt", "Neg", "Abs", "IsNaN", "Reciprocal"
+)
+@recipe(
+    *SLOW,
+    "Log",
+    "Sin",
+    "Cos",
+    "Floor",
+    "Ceil",
+    "Round",
+    "Softplus",
+    "Elu",
+    "Selu",
+    "Softsign",
+    "IsInf",
+    "Sign",
+)
+@recipe(*SLOW, "RandomNormalLike")
+def _unary(bench: Bench, draw: Draw, op_type: str) -> None:
+    bench.add(op_type, bench.fresh(*draw.rows()))
+
+
+@recipe(*OCCASIONAL)
+def _clip(bench: Bench, draw: Draw) -> None:
+    bench.add("Clip", bench.fresh(*draw.rows()), bench.literal(0, "float32"), bench.literal(1, "float32"))
+
+
+@recipe(10, 4e3, 2.5e6, ("Gelu", 0), ("BiasGelu", 1), ("FastGelu", 0), ("FastGelu", 1), ("QuickGelu", 0))
+def _gelu(bench: Bench, draw: Draw, variant: tuple[str, int]) -> None:
+    (op_type, biases), shape = variant, draw.rows(256)
+    bench.add(op_type, bench.fresh(*shape), *[bench.weight(shape[-1])] * biases, domain=MICROSOFT)
+
+
+@recipe(*SLOW, ("Not", "bool"), ("Neg", "int64"), ("Abs", "int64"), ("NonZero", "bool"))
+def _typed_unary(bench: Bench, draw: Draw, variant: tuple[str, str]) -> None:
+    bench.add(variant[0], bench.fresh(*draw.rows(), dtype=variant[1]))
+
+
+def _operands(bench: Bench, draw: Draw, broadcast: bool, dtype: str = "float32") -> tuple[str, str]:
+    rows, width = draw.rows(8)
+    other = draw.choice((width,), (rows, 1)) if broadcast else draw.choice((rows, width), (rows, width), ())
+    return bench.fresh(rows, width, dtype=dtype), bench.fresh(*other, dtype=dtype)
+
+
+_KINDS = [
+    ("Div", "float32"),
+    ("Max", "float32"),
+    ("Sum", "float32"),
+    ("PRelu", "float32"),
+    ("Less", "float32"),
+]
+_MASKS = [("Add", "int64"), ("Max", "int64"), ("Less", "int64"), ("And", "bool")]
+
+
+@recipe(24, 1e3, 5e6, (("Add", "float32"), False), (("Mul", "float32"), True))
+@recipe(*OCCASIONAL, *((kind, broadcast) for kind in _KINDS for broadcast in (False, True)))
+@recipe(*SLOW, *((kind, broadcast) for kind in _MASKS for broadcast in (False, True)))
+def _binary(bench: Bench, draw: Draw, variant: tuple[tuple[str, str], bool]) -> None:
+    (op_type, dtype), broadcast = variant
+    bench.add(op_type, *_operands(bench, draw, broadcast, dtype))
+
+
+@recipe(*OCCASIONAL, 2.0)
+@recipe(*SLOW, 0.75)
+def _power(bench: Bench, draw: Draw, exponent: float) -> None:
+    bench.add("Pow", bench.fresh(*draw.rows()), bench.literal(exponent, "float32"))
+
+
+@recipe(*SLOW, "Div", "Mod")
+def _integer_division(bench: Bench, draw: Draw, op_type: str) -> None:
+    bench.add(op_type, bench.fresh(*draw.rows(), dtype="int64"), bench.literal(3))
+
+
+@recipe(24, 1e3, 2.5e6)
+def _where(bench: Bench, draw: Draw) -> None:
+    """Mostly one side is taken, as by a mask or a guard against NaN."""
+    rows, width = draw.rows(16, 512)
+    full = (rows, width)
+    mask, first, second = draw.choice(
+        (full, (), full), (full, (), full), (full, (), ()), (full,) * 3, ((width,), full, ())
+    )
+    bench.add("Where", bench.fresh(*mask, dtype="bool"), bench.fresh(*first), bench.fresh(*second))
+
+
+@recipe(*OCCASIONAL, ("float32", 10), ("float16", 1), ("int32", 1))
+@recipe(*SLOW, ("float32", 7), ("bool", 1), ("int64", 9), ("float32", 11))
+def _cast(bench: Bench, draw: Draw, variant: tuple[str, int]) -> None:
+    bench.add("Cast", bench.fresh(*draw.rows(), dtype=variant[0]), to=variant[1])
+
+
+@recipe(
+    *OCCASIONAL, "QuantizeLinear", "DequantizeLinear", "by axis", "DynamicQuantizeLinear", "QLinearSigmoid"
+)
+def _quantize(bench: Bench, draw: Draw, kind: str) -> None:
+    shape, span = draw.rows(), quantization(bench, "uint8")
+    x = bench.fresh(*shape, dtype="float32" if "Quantize" in kind else "uint8")
+    if kind == "DynamicQuantizeLinear":
+        bench.add(kind, x, outputs=3)
+    elif kind == "QLinearSigmoid":
+        bench.add(kind, x, *span, *span, domain=MICROSOFT)
+    elif kind == "by axis":
+        axis = draw.choice(0, 0, 1)
+        bench.add("DequantizeLinear", x, bench.weight(shape[axis]), axis=axis)
+    else:
+        bench.add(kind, x, *span)
+
+
+@recipe(*OCCASIONAL, ("QLinearAdd", False), ("QLinearMul", False), ("QLinearMul", True))
+def _quantized_binary(bench: Bench, draw: Draw, variant: tuple[str, bool]) -> None:
+    (left, right), span = _operands(bench, draw, variant[1], "uint8"), quantization(bench, "uint8")
+    bench.add(variant[0], left, *span, right, *span, *span, domain=MICROSOFT)
+
+
+@recipe(22, 2e3, 4e6, -1)
+@recipe(4, 1e4, 5e5, 0)
+def _softmax(bench: Bench, draw: Draw, axis: int) -> None:
+    bench.add("Softmax", bench.fresh(*draw.rows(8, 1024)), axis=axis)
+
+
+@recipe(12, 1e3, 2e6, ("LayerNormalization", 2), ("SimplifiedLayerNormalization", 1))
+@recipe(10, 2e3, 1e6, ("SkipLayerNormalization", 2), ("SkipSimplifiedLayerNormalization", 1))
+def _layer_norm(bench: Bench, draw: Draw, variant: tuple[str, int]) -> None:
+    (op_type, weights), (rows, width) = variant, draw.rows(64, 2048)
+    skips = op_type.startswith("Skip")
+    inputs = [bench.fresh(1, rows, width) for _ in range(1 + skips)] + [
+        bench.weight(width) for _ in range(weights)
+    ]
+    bench.add(op_type, *inputs, domain=MICROSOFT if skips else "", epsilon=1e-5)
+
+
+@recipe(10, 4e3, 3e6, ("BatchNormalization", 4), ("InstanceNormalization", 2))
+def _channel_norm(bench: Bench, draw: Draw, variant: tuple[str, int]) -> None:
+    channels, length = draw.rows(32, 1 << 15)
+    bench.add(
+        variant[0], bench.fresh(1, channels, length), *(bench.weight(channels) for _ in range(variant[1]))
+    )
+
+
+@recipe(6, 4e3, 3e5)
+def _local_response_norm(bench: Bench, draw: Draw) -> None:
+    bench.add("LRN", bench.fresh(*draw.image()), size=5)
+
+
+@recipe(10, 2e3, 3e6, ("ReduceMean", 2), ("ReduceMean", 1))
+@recipe(6, 2e3, 4e5, *((op_type, axis) for op_type in ("ReduceMax", "ReduceL2", "ArgMax") for axis in (1, 2)))
+def _reduction(bench: Bench, draw: Draw, variant: tuple[str, int]) -> None:
+    (op_type, axis), batch = variant, draw.choice(1, 1, 4)
+    rows, width = draw.rows(16, 2048)
+    x = bench.fresh(batch, max(rows // batch, 2), width)
+    if op_type == "ArgMax":
+        bench.add(op_type, x, axis=axis)
+    else:
+        bench.add(op_type, x, bench.literal([axis]))
+
+
+@recipe(*SLOW, 0, 1)
+def _cumulative(bench: Bench, draw: Draw, axis: int) -> None:
+    bench.add("CumSum", bench.fresh(*draw.rows()), bench.literal(axis))
+
+
+@recipe(8, 2e3, 2e5)
+def _top(bench: Bench, draw: Draw) -> None:
+    shape = draw.rows(64, 30000)
+    bench.add(
+        "TopK", bench.fresh(*shape), bench.literal([draw.between(1, min(shape[1] // 2, 300))]), outputs=2
+    )
+
+
+@recipe(14, 1e4, 3e6, ("MaxPool", "blocked"), ("AveragePool", "blocked"))
+@recipe(
+    7, 4e3, 4e5, *((op_type, kind) for op_type in ("MaxPool", "AveragePool") for kind in ("plain", "signal"))
+)
+@recipe(7, 1e4, 1e6, ("NhwcMaxPool", "8-bit"))
+def _pool(bench: Bench, draw: Draw, variant: tuple[str, str]) -> None:
+    (op_type, kind), (_, channels, side, _) = variant, draw.image(16)
+    window, stride, pad = draw.choice((2, 2, 0), (3, 2, 0), (3, 2, 1), (3, 1, 1), (5, 1, 2))
+    grid = [side * side] if kind == "signal" else [side, side]
+    settings: dict[str, Any] = {"kernel_shape": [window] * len(grid), "strides": [stride] * len(grid)}
+    settings["pads"] = [pad] * 2 * len(grid)
+    if kind == "8-bit":
+        bench.add(op_type, bench.fresh(1, *grid, channels, dtype="uint8"), domain=MICROSOFT, **settings)
+    else:
+        bench.add(op_type, bench.fresh(1, channels + (kind == "plain"), *grid), **settings)
+
+
+def _image(bench: Bench, shape: tuple[int, ...], blocked: bool) -> str:
+    """Some ops are blocked only if their input already is."""
+    x = bench.fresh(*shape)
+    return bench.add("MaxPool", x, kernel_shape=[1, 1]) if blocked else x
+
+
+@recipe(8, 1e4, 2e6, "blocked", "plain", "8-bit")
+def _global_pool(bench: Bench, draw: Draw, kind: str) -> None:
+    _, channels, side, _ = draw.image(16)
+    if kind == "8-bit":
+        x, span = bench.fresh(1, side, side, channels, dtype="uint8"), quantization(bench, "uint8")
+        bench.add("QLinearGlobalAveragePool", x, *span, *span, domain=MICROSOFT, channels_last=1)
+    else:
+        bench.add(
+            "GlobalAveragePool",
+            _image(bench, (1, channels + (kind == "plain"), side, side), kind == "blocked"),
+        )
+
+
+@recipe(8, 4e3, 6e5, ("nearest", True, 2), ("linear", True, 2), ("nearest", False, 2))
+@recipe(7, 2e3, 2e5, ("nearest", False, 3), ("linear", False, 2))
+@recipe(4, 1e3, 1e4, ("cubic", False, 2))
+def _resize(bench: Bench, draw: Draw, variant: tuple[str, bool, int]) -> None:
+    mode, blocked, factor = variant
+    settings: dict[str, Any] = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    x, scales = _image(bench, draw.image(16), blocked), bench.literal([1, 1, factor, factor], "float32")
+    bench.add("Resize", x, "", scales, mode=mode, **(settings if mode == "nearest" else {}))
