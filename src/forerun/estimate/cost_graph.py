@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from forerun.collector import collector_paused
 from forerun.compiled import Flags
 from forerun.costs.model import Basis, Costs
 from forerun.costs.prices import BASES, Prices
@@ -62,6 +64,8 @@ def add_up(parts: Iterable[Costs]) -> Costs:
 
 
 def repeated(costs: Costs, repeats: int) -> Costs:
+    if repeats == 1:
+        return costs
     return replace(
         costs,
         execution_ns=costs.execution_ns * repeats,
@@ -84,7 +88,8 @@ def costs_in(prices: Prices, op: int, device: int) -> Costs:
     )
 
 
-def hop_costs(duration_ns: int, specs: Iterable[TensorSpec], *, grappler: bool) -> Costs:
+@lru_cache(maxsize=1024)
+def hop_costs(duration_ns: int, specs: tuple[TensorSpec, ...], *, grappler: bool) -> Costs:
     """Grappler books a send or a receive as compute time."""
     unknown = not all(spec.known for spec in specs)
     return Costs(
@@ -138,6 +143,7 @@ def costs_by_signature(nodes: Mapping[str, CostNode]) -> dict[OpSignature, Costs
     return dict(sorted(sums, key=lambda entry: -entry[1].execution_ns))
 
 
+@collector_paused()
 def cost_graph(outcome: Outcome) -> dict[str, CostNode]:
     """By name, in the order of `Prediction.nodes`."""
     timeline, graph = outcome.timeline, outcome.graph
@@ -162,6 +168,11 @@ def cost_graph(outcome: Outcome) -> dict[str, CostNode]:
         hop = arrivals.get((source, device))
         return made_by(source) if hop is None else (Output(hop, min(source.port, 0)),)
 
+    @cache
+    def costs_of(op: int, device: int, runs: int, duration_ns: int) -> Costs:
+        return replace(repeated(costs_in(outcome.prices, op, device), runs), execution_ns=duration_ns)
+
+    op_index, runs = graph.op_index.tolist(), outcome.spread(program.wiring.repeats).tolist()
     found: dict[int, CostNode] = {}  # by step; a node that does not run has a negative one
     for position, (step, device) in enumerate(zip(steps, placement, strict=True)):
         op = graph.op_at(position)
@@ -170,8 +181,6 @@ def cost_graph(outcome: Outcome) -> dict[str, CostNode]:
             passed_over[position] = tuple(dict.fromkeys(inputs))
             continue
         ready_ns, start_ns, end_ns = times[step] if step >= 0 else (0, 0, 0)
-        once = costs_in(outcome.prices, graph.op_index[position], device)
-        costs = repeated(once, int(graph.repeats[position]) if step >= 0 else 0)
         found[step if step >= 0 else position - len(graph)] = CostNode(
             graph.names[position],
             op.type,
@@ -179,7 +188,7 @@ def cost_graph(outcome: Outcome) -> dict[str, CostNode]:
             inputs,
             tuple(spec for spec in op.inputs if spec),
             op.outputs,
-            replace(costs, execution_ns=end_ns - start_ns),
+            costs_of(op_index[position], device, runs[position], end_ns - start_ns),
             ready_ns,
             start_ns,
             end_ns,

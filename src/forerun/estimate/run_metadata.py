@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from forerun.collector import collector_paused
 from forerun.estimate.cost_graph import CostNode
 from forerun.formats.tensorflow.protos import DTYPE_NUMBERS, RunMetadata
 from forerun.graph.graph import CONTROL, default_tensor_name
@@ -11,6 +12,7 @@ from forerun.graph.tensor import TensorSpec
 _NS_PER_US = 1000
 
 
+@collector_paused()
 def run_metadata(nodes: Mapping[str, CostNode]) -> Any:
     """The message is not of TensorFlow's own class; `SerializeToString()` gives what that reads."""
     metadata = RunMetadata()

@@ -55,7 +55,8 @@ def _product(shapes: Shapes, flips: tuple[str, str]) -> Count:
     right_depth, columns = right[:-3:-1] if shapes.op.attribute(flips[1]) else right[-2:]
     agree = left_depth == right_depth or 1 in (left_depth, right_depth)
     depth = max(left_depth, right_depth) if agree else 0
-    return shapes.moving_all(2 * _broadcast((left[:-2], right[:-2])) * rows * columns * depth)
+    batch = prod(map(max, zip_longest(left[-3::-1], right[-3::-1], fillvalue=1)))
+    return shapes.moving_all(2 * batch * rows * columns * depth)
 
 
 def _einsum(shapes: Shapes) -> Count:
@@ -69,7 +70,9 @@ def _einsum(shapes: Shapes) -> Count:
         return no_rule(shapes)
     extents: dict[str, int] = {}
     for term, spec in zip(terms, shapes.inputs, strict=True):
-        for letter, extent in zip(term, shapes.dims(spec, len(term)), strict=True):
+        if len(spec.dims) != len(term):
+            return no_rule(shapes)
+        for letter, extent in zip(term, spec.dims, strict=True):
             extents[letter] = max(extent, extents.get(letter, 0))
     return shapes.moving_all(2 * prod(extents.values()))
 

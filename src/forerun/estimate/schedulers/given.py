@@ -1,7 +1,8 @@
 """Checks on what a caller hands to a scheduler."""
 
 from collections.abc import Mapping
-from numbers import Integral
+
+import numpy as np
 
 from forerun.costs.model import Costs
 from forerun.errors import InputError
@@ -11,7 +12,7 @@ from forerun.schedule.machine import MOST_NS
 
 
 def whole_number(value: object, what: str, least: int = 0) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise InputError(f"{what} must be a whole number, not {value!r}")
     if not least <= int(value) < MOST_NS:
         raise InputError(f"{what} must be at least {least} and below 2**62, not {value}")

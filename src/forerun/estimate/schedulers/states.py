@@ -8,10 +8,8 @@ from forerun.costs.model import Costs
 from forerun.estimate.cost_graph import Output, add_up
 from forerun.graph.tensor import TensorSpec
 
-_NOTHING = Costs(0, ops=0)
 
-
-@dataclass
+@dataclass(slots=True)
 class NodeState:
     """Times are None until they have come. Port -1 stands for control edges, and takes 4 bytes."""
 
@@ -27,7 +25,7 @@ class NodeState:
     tensors: dict[int, TensorSpec] = field(default_factory=dict)
     """By port."""
     persistent: bool = False
-    reads_done: Counter[int] = field(default_factory=Counter)
+    reads_done: dict[int, int] = field(default_factory=dict)
     """By port."""
     no_references_ns: dict[int, int] = field(default_factory=dict)
     """By port, once its last reader has run. A persistent tensor has no such time."""
@@ -42,7 +40,6 @@ class DeviceState:
     name: str
     clock_ns: int = 0
     nodes_executed: list[str] = field(default_factory=list)
-    costs_by_op: dict[str, Costs] = field(default_factory=dict)
     memory_bytes: int = 0
     """Of the tensors in memory now, without persistent ones."""
     peak_bytes: int = 0
@@ -60,6 +57,13 @@ class DeviceState:
     def costs(self) -> Costs:
         """Of all that it has run; `execution_ns` is its clock."""
         return replace(add_up(self.costs_by_op.values()), execution_ns=self.clock_ns)
+
+    @property
+    def costs_by_op(self) -> dict[str, Costs]:
+        by_op: dict[str, list[Costs]] = {}
+        for node in map(self._nodes.__getitem__, self.nodes_executed):
+            by_op.setdefault(node.op, []).append(node.costs or Costs(0))
+        return {op: add_up(parts) for op, parts in by_op.items()}
 
     @property
     def tensors_at_peak(self) -> dict[Output, int]:
@@ -83,7 +87,6 @@ def record_run(
     node.costs = costs
     device.clock_ns = max(device.clock_ns, end_ns)
     device.nodes_executed.append(node.name)
-    device.costs_by_op[node.op] = add_up((device.costs_by_op.get(node.op, _NOTHING), costs))
     for port, readers in () if node.persistent else node.readers.items():
         if not readers:
             node.no_references_ns[port] = end_ns
@@ -97,8 +100,8 @@ def record_run(
         device._made_since_peak, device._freed_since_peak = set(), {}
     for tensor in node.inputs:
         producer = nodes[tensor.node]
-        producer.reads_done[tensor.port] += 1
-        if not producer.persistent and producer.reads_done[tensor.port] == len(producer.readers[tensor.port]):
+        reads = producer.reads_done[tensor.port] = producer.reads_done.get(tensor.port, 0) + 1
+        if not producer.persistent and reads == len(producer.readers[tensor.port]):
             readers_ns = (nodes[reader].finished_ns or 0 for reader in producer.readers[tensor.port])
             producer.no_references_ns[tensor.port] = max(readers_ns)
             home = devices[producer.device]

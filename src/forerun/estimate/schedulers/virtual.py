@@ -6,6 +6,7 @@ from types import MappingProxyType
 
 import numpy as np
 
+from forerun.collector import collector_paused
 from forerun.compiled import Indices
 from forerun.costs.grappler import cost_model_named
 from forerun.costs.grappler.model import is_persistent
@@ -71,6 +72,7 @@ class VirtualScheduler:
     `rules` is "grappler" or "grappler-2018". Without `static_shapes`, shapes come from one real run.
     """
 
+    @collector_paused()
     def __init__(
         self,
         workload: Workload | Graph,
@@ -98,7 +100,8 @@ class VirtualScheduler:
         self._clocks = new_clocks(program.machine)
         self._nodes = _node_states(program, placement)
         self._devices = _device_states(program, self._nodes)
-        self._hardware = {device.name: device for device in cluster.devices}
+        self._hardware = {name: Device(name, kind="channel") for name in self._devices}
+        self._hardware |= {device.name: device for device in cluster.devices}
         self._given: dict[int, Costs] = {}
         self._waiting: dict[str, int] = {}
         self._current: str | None = None
@@ -119,7 +122,7 @@ class VirtualScheduler:
     def current_node(self) -> OpContext:
         name = self._choose()
         step, state, program = self._waiting[name], self._nodes[name], self._program
-        device = self._hardware.get(state.device) or Device(state.device, kind="channel")
+        device = self._hardware[state.device]
         if step >= len(program.nodes):
             specs = tuple(state.tensors.values())
             op = Op(state.op, specs, specs, Copy(), domain="tensorflow")
@@ -134,7 +137,7 @@ class VirtualScheduler:
         name, run = self._choose(), self._run
         step, state, once = self._waiting[name], self._nodes[name], as_costs(costs, name)
         in_all = repeated(once, self._repeats(step))
-        if max(device.clock_ns for device in self._devices.values()) + in_all.execution_ns >= MOST_NS:
+        if max(state.ready_ns or 0, self._devices[state.device].clock_ns) + in_all.execution_ns >= MOST_NS:
             raise InputError(f'with "{name}" the total time is beyond int64 nanoseconds (at most 146 years)')
         self._ready.remove_current()
         self._current = None
@@ -159,7 +162,7 @@ class VirtualScheduler:
         graph, placement = self._program.graph, self._run.placement
         ops = list(map(graph.op_at, range(len(graph))))
         graph = replace(graph, ops=ops, op_index=np.arange(len(graph), dtype=np.int32))
-        prices = Prices.blank(graph, len(self._hardware))
+        prices = Prices.blank(graph, len(self._program.cluster.devices))
         for node, costs in self._given.items():
             prices.enter(node, [placement[node]], costs)
         program = replace(self._program, graph=graph)
