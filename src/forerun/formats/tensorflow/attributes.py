@@ -1,0 +1,64 @@
+"""From TensorFlow's messages to plain values."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.formats.tensorflow.protos import DTYPES
+from forerun.graph.tensor import Shape, TensorSpec
+
+Array = NDArray[Any]
+
+MOST_ELEMENTS = 256
+"""The contents of larger tensors are not followed."""
+
+VALUE_FIELDS = {
+    "bool": "bool_val",
+    "int32": "int_val",
+    "int64": "int64_val",
+    "float32": "float_val",
+    "float64": "double_val",
+}
+"""The types whose contents are followed, and where a TensorProto lists them."""
+
+
+def shape_of(message: Any) -> Shape | None:
+    return None if message.unknown_rank else tuple(dim.size if dim.size >= 0 else None for dim in message.dim)
+
+
+def spec_of(tensor: Any) -> TensorSpec:
+    return TensorSpec(shape_of(tensor.tensor_shape), DTYPES.get(tensor.dtype, "unknown"))
+
+
+def contents(tensor: Any, spec: TensorSpec) -> Array | None:
+    """A list of values that is too short is continued with its last one."""
+    if spec.dtype not in VALUE_FIELDS or not spec.known or spec.size > MOST_ELEMENTS:
+        return None
+    if packed := tensor.tensor_content:
+        return np.frombuffer(packed, spec.dtype).reshape(spec.dims) if len(packed) == spec.bytes else None
+    listed = list(getattr(tensor, VALUE_FIELDS[spec.dtype]))[: spec.size] or [0]
+    return np.array(listed + listed[-1:] * spec.size, spec.dtype)[: spec.size].reshape(spec.dims)
+
+
+def plain(attribute: Any) -> Any:
+    """Types and functions become their names, and lists and shapes tuples. A tensor becomes its shape."""
+    field = attribute.WhichOneof("value")
+    if field == "list":
+        return tuple(_plain(kind.name, item) for kind, items in attribute.list.ListFields() for item in items)
+    return _plain(field, getattr(attribute, field)) if field else ()
+
+
+def _plain(field: str, value: Any) -> Any:
+    match field:
+        case "s":
+            return value.decode(errors="replace")
+        case "type":
+            return DTYPES.get(value, "unknown")
+        case "shape":
+            return shape_of(value)
+        case "tensor":
+            return shape_of(value.tensor_shape)
+        case "func":
+            return value.name
+    return value

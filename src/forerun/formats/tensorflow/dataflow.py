@@ -1,0 +1,224 @@
+"""Conditionals and loops that are spelt out with Switch, Merge, Enter, Exit and NextIteration.
+
+Switches that go by the same tensor are one conditional, so a gradient takes the branch that its forward
+pass took. A loop's body runs once per trip, and its condition once more.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+
+from forerun.errors import InputError
+from forerun.formats.tensorflow import kinds
+from forerun.formats.tensorflow.body import Body
+from forerun.formats.tensorflow.calls import ASSUMED
+from forerun.formats.tensorflow.choices import Choices, branch_remark, trips_remark, uneven_remark
+from forerun.formats.tensorflow.facts import Fact, common_fact
+from forerun.formats.tensorflow.inference import Applied, Inference
+from forerun.formats.tensorflow.order import loop_of
+from forerun.formats.tensorflow.trace import Trace
+from forerun.formats.tensorflow.trips import Count, Side, after_loop, count_trips, is_uneven
+from forerun.graph.graph import CONTROL, Port
+from forerun.graph.tensor import TensorSpec
+
+Guards = frozenset[tuple[Port, bool]]
+"""The predicates, with their values, on which it depends that a node runs."""
+Frames = tuple[tuple[str, bool], ...]
+"""The loops around a node, from the outside in, and whether it is in the body of each or the condition."""
+
+_CARRYING = kinds.IDENTITIES | kinds.SWITCHES | kinds.NEXT_ITERATIONS
+_INDEX = Fact(TensorSpec((), "int32"))
+
+
+class Dataflow:
+    def __init__(self, body: Body, prefix: str, inference: Inference, choices: Choices) -> None:
+        self._body, self._prefix, self._inference, self._choices = body, prefix, inference, choices
+        self._inputs = [body.inputs_at(node) for node in range(len(body))]
+        self._types = [body.kinds[index].type for index in body.kind_index.tolist()]
+        self._predicates: dict[int, Port] = {}
+        self._tests: dict[str, Port] = {}
+        for switch in body.of_types(kinds.SWITCHES):
+            for source in body.data_at(switch)[1:2]:
+                predicate = body.origin(source, _CARRYING | kinds.ENTERS)
+                if self._types[predicate.node] == "LoopCond":
+                    self._tests[loop_of(body, switch)] = predicate
+                else:
+                    self._predicates[switch] = predicate
+        self._variables: dict[str, list[int]] = defaultdict(list)
+        for merge in body.back_edges:
+            self._variables[loop_of(body, merge)].append(merge)
+        self._guards: list[Guards] = []
+        self._frames: list[Frames] = []
+        for node in range(len(body)):
+            self._place(node)
+        self._given = self._given_branches()
+        self._assumed: dict[Port, bool] = {}
+        self._counts: dict[str, tuple[Count, bool]] = {}
+
+    def _place(self, node: int) -> None:
+        inputs, op_type = self._inputs[node], self._types[node]
+        if op_type in kinds.MERGES:
+            each = [self._guards_of(source) for source in inputs if source.port != CONTROL]
+            self._guards.append(frozenset.intersection(*each) if each else frozenset())
+        else:
+            self._guards.append(Guards().union(*map(self._guards_of, inputs)))
+        frames = max(map(self._frames_of, inputs), key=lambda each: (len(each), each), default=())
+        if op_type in kinds.ENTERS:
+            frames = (*frames, (str(self._body.kind_at(node).attributes.get("frame_name")), False))
+        self._frames.append(frames[:-1] if op_type in kinds.EXITS else frames)
+
+    def _guards_of(self, source: Port) -> Guards:
+        guards = self._guards[source.node]
+        if source.node in self._predicates and source.port != CONTROL:
+            return guards | {(self._predicates[source.node], bool(source.port))}
+        return guards
+
+    def _frames_of(self, source: Port) -> Frames:
+        frames = self._frames[source.node]
+        starts_body = source.port == 1 and self._types[source.node] in kinds.SWITCHES
+        if frames and starts_body and source.node not in self._predicates:
+            return (*frames[:-1], (frames[-1][0], True))
+        return frames
+
+    def _given_branches(self) -> dict[Port, bool]:
+        """A conditional goes by its predicate's name, or by the name or scope of its Merge or Switch."""
+        names, known_as = self._body.names, defaultdict[Port, list[str]](list)
+        given = {}
+        for switch, predicate in self._predicates.items():
+            known_as[predicate] += [names[predicate.node], names[switch]]
+            slots = self._body.kind_at(switch).attributes.get("_output_slot_vector")
+            if isinstance(slots, tuple) and len(set(slots)) == 1:
+                given[predicate] = bool(slots[0])
+        for merge in self._body.of_types(kinds.MERGES):
+            for source in self._body.data_at(merge):
+                for predicate, _ in self._guards_of(source) - self._guards[merge]:
+                    known_as[predicate] += [names[merge], names[merge].rpartition("/")[0] or names[merge]]
+        for predicate, listed in known_as.items():
+            if (choice := self._choices.branch(self._prefix + name for name in listed)) is not None:
+                given[predicate] = choice
+        return given
+
+    def _taken(self, trace: Trace, predicate: Port) -> bool | None:
+        if predicate in self._given:
+            return self._given[predicate]
+        known = trace.fact(predicate).scalar
+        return self._assumed.get(predicate) if known is None else bool(known)
+
+    def _may_run(self, trace: Trace, guards: Guards) -> bool:
+        return all(self._taken(trace, predicate) in (None, side) for predicate, side in guards)
+
+    def merge(self, trace: Trace, node: int, inputs: Sequence[Fact]) -> Applied:
+        body = self._body
+        if not inputs:
+            raise InputError("nothing enters this Merge")
+        if node in body.back_edges:
+            steady = body.origin(Port(body.back_edges[node], 0), _CARRYING).node == node
+            result = replace(inputs[0], constant=False) if steady else inputs[0].varying()
+        else:
+            sources = zip(body.data_at(node), inputs, strict=True)
+            inputs = [f for source, f in sources if self._may_run(trace, self._guards_of(source))] or inputs
+            result = replace(common_fact(inputs), constant=False)
+        return self._inference.settle(body.kind_at(node), inputs, [result, _INDEX])
+
+    def exit(self, trace: Trace, node: int, inputs: Sequence[Fact]) -> Applied:
+        body, loop = self._body, loop_of(self._body, node)
+        merges = self._variables[loop]
+        merge = body.origin(body.data_at(node)[0], _CARRYING).node if inputs else -1
+        if merge not in merges or loop not in self._tests:
+            return self._inference.apply(body.kind_at(node), inputs)
+        count = self._count(trace, loop)
+        ended = after_loop(inputs[0], trace.fact(Port(body.back_edges[merge], 0)), count.trips)
+        outputs = [count.final.get(merges.index(merge), ended)]
+        return self._inference.settle(body.kind_at(node), inputs, outputs, ASSUMED if count.assumed else None)
+
+    def _count(self, trace: Trace, loop: str) -> Count:
+        if loop not in self._counts:
+            body, merges, test = self._body, self._variables[loop], self._tests[loop]
+            names = (_loop_name(loop), loop, body.names[test.node])
+            given = self._choices.trips(self._prefix + name for name in names)
+            variables = {Port(merge, 0): position for position, merge in enumerate(merges)}
+            step = Side(trace, variables, [Port(body.back_edges[merge], 0) for merge in merges])
+            initial = [trace.fact(source) for merge in merges for source in body.data_at(merge)[:1]]
+            if len(initial) < len(merges):
+                raise InputError("nothing enters its loop")
+            stated = self._annotated_trips(loop) if given is None else given
+            count = count_trips(Side(trace, variables, [test]), step, initial, self._inference, stated)
+            self._counts[loop] = count, stated is not None
+        return self._counts[loop][0]
+
+    def _annotated_trips(self, loop: str) -> int | None:
+        """What `_execution_count` says of an outermost loop. In an inner one it counts all trips of both."""
+        if not any("_execution_count" in kind.attributes for kind in self._body.kinds):
+            return None
+        inside = [node for node, frames in enumerate(self._frames) if frames == ((loop, True),)]
+        counts = [self._body.kind_at(node).attributes.get("_execution_count") for node in inside]
+        return max((max(count, 1) for count in counts if isinstance(count, int)), default=None)
+
+    def choose_open_branches(self, trace: Trace) -> bool:
+        """Take the costlier side of each conditional that data decides. Returns whether there was one."""
+        sides = defaultdict(list)
+        for node, guards in enumerate(self._guards):
+            for guard in guards if self._may_run(trace, guards) else ():
+                sides[guard].append(node)
+        for predicate in dict.fromkeys(self._predicates.values()):
+            if self._taken(trace, predicate) is None:
+                then, otherwise = (
+                    (trace.problems.keys().isdisjoint(nodes), trace.cost_of(nodes, self._inference.ops))
+                    for nodes in (sides[predicate, True], sides[predicate, False])
+                )
+                self._assumed[predicate] = then >= otherwise
+        if self._assumed:
+            self._counts.clear()
+        return bool(self._assumed)
+
+    def finish(self, trace: Trace) -> None:
+        """Drop what does not run, repeat what is in loops, and say what was taken."""
+        for node, frames in enumerate(self._frames):
+            counts = [
+                self._counts[loop][0].trips + (not in_body)
+                for loop, in_body in frames
+                if loop in self._counts
+            ]
+            repeats = prod(counts)
+            data = [source for source in self._inputs[node] if source.port != CONTROL]
+            live = [source for source in self._inputs[node] if self._is_live(trace, source)]
+            if self._types[node] in kinds.MERGES and (entering := [s for s in live if s in data]):
+                trace.rewired[node] = entering[:1] + [source for source in live if source.port == CONTROL]
+            elif len(live) < len(self._inputs[node]) or not repeats:
+                trace.dead.add(node)
+                trace.problems.pop(node, None)
+            if repeats > 1:
+                trace.repeats[node] = repeats
+        for node in self._body.of_types(kinds.EXITS):
+            merges = self._variables[loop_of(self._body, node)]
+            ends = [self._body.back_edges[merge] for merge in merges]
+            waits = [Port(end, CONTROL) for end in ends if end not in trace.dead]
+            trace.rewired[node] = self._inputs[node] + waits
+        self._remark(trace)
+
+    def _is_live(self, trace: Trace, source: Port) -> bool:
+        if source.node in self._predicates and source.port != CONTROL and source.node not in trace.dead:
+            return self._taken(trace, self._predicates[source.node]) == bool(source.port)
+        return source.node not in trace.dead
+
+    def _remark(self, trace: Trace) -> None:
+        body, ops = self._body, self._inference.ops
+        for switch, predicate in self._predicates.items():
+            assumed, taken = predicate in self._assumed, bool(self._taken(trace, predicate))
+            name, given = body.names[predicate.node], predicate in self._given
+            trace.remarks.append(branch_remark(switch, name, taken, assumed=assumed, given=given))
+        for merge in body.of_types(kinds.MERGES):
+            closed = (self._guards_of(source) - self._guards[merge] for source in body.data_at(merge))
+            if any(predicate in self._assumed for guards in closed for predicate, _ in guards):
+                trace.op_index[merge] = self._inference.add(replace(ops[trace.op_index[merge]], work=ASSUMED))
+        for loop, (count, given) in self._counts.items():
+            node, name = self._tests[loop].node, _loop_name(loop)
+            trace.remarks.append(trips_remark(node, name, count.trips, assumed=count.assumed, given=given))
+            ends = ((merge, body.back_edges[merge]) for merge in self._variables[loop])
+            if count.trips > 1 and any(is_uneven(*(trace.fact(Port(n, 0)) for n in pair)) for pair in ends):
+                trace.remarks.append(uneven_remark(node, name))
+
+
+def _loop_name(frame: str) -> str:
+    return frame.removesuffix("/while_context").removesuffix("/")

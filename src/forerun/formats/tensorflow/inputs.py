@@ -1,0 +1,76 @@
+"""Give numbers to the dimensions that a graph's placeholders leave open."""
+
+from collections.abc import Mapping
+
+from forerun.compiled import Flags
+from forerun.errors import InputError, some_of, suggest
+from forerun.formats.flags import check_extents, flag, shape_flag
+from forerun.formats.tensorflow import kinds
+from forerun.formats.tensorflow.body import Body
+from forerun.formats.tensorflow.shapes.sources import declared_shape
+from forerun.graph.graph import Port
+from forerun.graph.tensor import BITS, Shape, TensorSpec
+from forerun.graph.workload import Bindings
+
+BATCH = "batch"
+"""TensorFlow's dimensions have no names. This one stands for the first of every input, where it is open."""
+
+
+def bind_inputs(
+    body: Body,
+    bindings: Bindings,
+    given: Mapping[int, Shape],
+    labels: Mapping[str, str],
+    needed: Flags,
+    helpful: Flags,
+) -> tuple[dict[Port, Shape | None], list[str]]:
+    """The shapes that are settled here, and warnings. Inputs that are `needed` must be complete.
+
+    `given` is by node, and `labels` has the names by which the user knows some inputs.
+    """
+    for name, extent in bindings.dims.items():
+        if name != BATCH:
+            hint = (
+                suggest(name, [BATCH], or_list=False)
+                or f'; TensorFlow has only "{BATCH}", and --shape for others'
+            )
+            raise InputError(f'no dimension is named "{name}"{hint}')
+        check_extents(flag("dim", name, extent), [extent])
+    declared = {
+        node: declared_shape(body.kind_at(node).attributes) for node in body.of_types(kinds.PLACEHOLDERS)
+    }
+    batched = [node for node, shape in declared.items() if shape and shape[0] is None]
+    implied = {node: given[node][0] for node in batched if given.get(node)}
+    batch, warnings = bindings.dims.get(BATCH), []
+    for node, extent in implied.items():
+        if batch is not None and extent != batch:
+            stated = shape_flag(labels.get(body.names[node], body.names[node]), given[node])
+            raise InputError(f"{stated} contradicts {flag('dim', BATCH, batch)}")
+    if batch is None and len(set(implied.values())) == 1:
+        batch = next(iter(implied.values()))
+    elif batch is not None and not batched:
+        warnings.append(f"{flag('dim', BATCH, batch)} has no effect, as no input's first dimension is open")
+    if batch is None and not bindings.unknown_as_one:
+        batch = 1
+        if any(helpful[node] and node not in given for node in batched):
+            warnings.append(f'dimension "{BATCH}" is taken as 1; set it with {flag("dim", BATCH, "N")}')
+    shapes = {node: (batch, *(declared[node] or ())[1:]) for node in batched if batch is not None} | dict(
+        given
+    )
+
+    incomplete = {}
+    for node, shape in (declared | shapes).items():
+        if needed[node] and (shape is None or None in shape) and BITS[dtype := body.kind_at(node).dtypes[0]]:
+            incomplete[labels.get(body.names[node], body.names[node])] = TensorSpec(shape, dtype)
+    if incomplete and not bindings.unknown_as_one:
+        first, spec = next(iter(incomplete.items()))
+        others = f" (and {len(incomplete) - 1} more)" if len(incomplete) > 1 else ""
+        flags = some_of(shape_flag(name, spec.shape) for name, spec in incomplete.items()).replace(
+            ", --", " --"
+        )
+        raise InputError(
+            f'input "{first}"{others} is {spec}, with dimensions that have no value; add {flags}'
+        )
+    if incomplete:
+        warnings.append(f"the size of input {some_of(incomplete)} is not known, and counts as 1 where open")
+    return {Port(node, 0): shape for node, shape in shapes.items()}, warnings

@@ -1,0 +1,180 @@
+"""A TensorFlow model, read once and bound to concrete sizes any number of times."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from forerun.collector import collector_paused
+from forerun.compiled import Flags
+from forerun.errors import InputError, some_of, suggest
+from forerun.formats.flags import check_extents, shape_flag
+from forerun.formats.tensorflow import kinds
+from forerun.formats.tensorflow.assemble import assemble
+from forerun.formats.tensorflow.body import Body
+from forerun.formats.tensorflow.choices import Choices
+from forerun.formats.tensorflow.inference import Inference
+from forerun.formats.tensorflow.inputs import bind_inputs
+from forerun.formats.tensorflow.parse import Library
+from forerun.formats.tensorflow.trace import located
+from forerun.formats.tensorflow.walk import Walk
+from forerun.graph.graph import CONTROL, Graph, Port, default_tensor_name
+from forerun.graph.tensor import Shape
+from forerun.graph.workload import Bindings, Workload
+
+DEFAULT_SIGNATURE = "serving_default"
+_MOST_BLOCKERS = 8
+
+
+class Entry(NamedTuple):
+    """A way to call a model: its tensors, by the names that its user knows them by."""
+
+    inputs: Mapping[str, str]
+    outputs: Mapping[str, str]
+
+
+@dataclass(frozen=True, eq=False)
+class TensorFlowModel:
+    name: str
+    path: Path | None
+    library: Library = field(repr=False)
+    entries: Mapping[str, Entry]
+    """The signatures, by name."""
+    graph_def: Callable[[], Any] = field(repr=False)
+    """Makes the whole GraphDef anew, with the weights that it has as literals."""
+
+    @collector_paused()
+    def bind(self, bindings: Bindings, *, inline: bool | None = None) -> Workload:
+        """Without `inline`, a call, If or While stays one op, as it does by default with `unknown_as_one`."""
+        body, entry = self.library.main, self._entry(bindings)
+        aliases = {**entry.outputs, **entry.inputs}
+
+        def own(name: str) -> str:
+            return aliases[name] if name in aliases and body.find(name) is None else name
+
+        fetches = [*map(own, bindings.fetches)] or list(dict.fromkeys(entry.outputs.values()))
+        feeds = [*map(own, bindings.feeds)]
+        shapes: dict[str, Shape] = {own(name): tuple(shape) for name, shape in bindings.shapes.items()}
+        if self.entries and fetches:  # leave out the other signatures, and saving and restoring
+            kept = [*fetches, *feeds, *shapes, *entry.inputs.values()]
+            body = body.only(body.upstream(_holder(body, name) for name in kept))
+        roots = [_holder(body, name) for name in fetches] or body.sinks()
+        given, inner = _split(body, shapes, feeds)
+        needed = helpful = body.upstream(roots, _stops(body, feeds))
+        if unshaped := [name for name in feeds if name in inner and inner[name] is None]:
+            helpful = body.upstream(roots, _stops(body, [name for name in feeds if name not in unshaped]))
+        labels = {tensor.removesuffix(":0"): label for label, tensor in entry.inputs.items()}
+        inputs, warnings = bind_inputs(body, bindings, given, labels, needed, helpful)
+
+        has_variables = any(kind.type in kinds.VARIABLES for kind in body.kinds)
+        inference = Inference(has_variables=has_variables, as_declared=bindings.unknown_as_one)
+        inside = [name for name in fetches if body.port(name) is None]
+        choices = Choices(bindings, inner, inside)
+        inline = not bindings.unknown_as_one if inline is None else inline
+        trace = Walk(self.library, inference, choices, inline=inline).main(body, inputs)
+        for node, problem in trace.problems.items():
+            if needed[node]:
+                raise located(problem, body.names[node])
+        choices.check_all_were_met()
+        for name, node in zip(fetches, roots, strict=False):
+            if node in trace.dead:
+                raise InputError(f'"{name}" is on a branch that is not taken; choose it with --branch')
+        graph, running, remarks, notes = assemble(trace, inference.ops, needed)
+
+        fetches = [_spelt(body, name) for name in fetches] or [
+            default_tensor_name(body.names[node], port)
+            for node in roots
+            if node not in trace.dead
+            for port in range(len(body.kind_at(node).dtypes) or 1)
+        ]
+        for name in inside:
+            graph.port(name)  # refuses a name that is not there
+        for name in inner:
+            if not (spec := graph.spec(name)).known and name in feeds and not bindings.unknown_as_one:
+                raise InputError(
+                    f'the shape of fed tensor "{name}" is open; add {shape_flag(name, spec.shape)}'
+                )
+        placeholders = [body.names[node] for node in body.of_types(kinds.PLACEHOLDERS) if needed[node]]
+        return Workload(
+            graph,
+            feeds=tuple(dict.fromkeys([*placeholders, *(name.removesuffix(":0") for name in feeds)])),
+            fetches=tuple(fetches),
+            name=self.name,
+            policy="first-ready",
+            warnings=(*warnings, *remarks, *(() if bindings.unknown_as_one else _blocked(graph, running))),
+            notes=tuple(notes),
+            model=self,
+            bindings=bindings,
+        )
+
+    def _entry(self, bindings: Bindings) -> Entry:
+        name = bindings.signature
+        if name is None:
+            if len(self.entries) > 1 and DEFAULT_SIGNATURE not in self.entries and not bindings.fetches:
+                raise InputError(f"choose a signature with --signature: {some_of(self.entries)}")
+            only = next(iter(self.entries.values())) if len(self.entries) == 1 else Entry({}, {})
+            return self.entries.get(DEFAULT_SIGNATURE, only)
+        if name not in self.entries:
+            raise InputError(
+                f'no signature is named "{name}"{suggest(name, self.entries) or "; it has none"}'
+            )
+        return self.entries[name]
+
+
+def _holder(body: Body, tensor: str) -> int:
+    """The node of the main graph that makes a tensor, itself or in its body."""
+    if source := body.port(tensor):
+        return source.node
+    scope = tensor.removeprefix("^")
+    while scope := scope.rpartition("/")[0]:
+        for name in (scope, scope.rstrip("_")):
+            if (node := body.find(name)) is not None and body.kind_at(node).has_body:
+                return node
+    raise body.missing(tensor)
+
+
+def _split(
+    body: Body, shapes: Mapping[str, Shape], feeds: Sequence[str]
+) -> tuple[dict[int, Shape], dict[str, Shape | None]]:
+    """The given shapes of placeholders, and the other tensors that are fed or have a given shape."""
+    given, inner = {}, {}
+    for name, shape in (dict.fromkeys(feeds) | dict(shapes)).items():
+        node = _holder(body, name)
+        if shape is not None:
+            check_extents(shape_flag(name, shape), [extent or 0 for extent in shape])
+        if body.kind_at(node).type not in kinds.PLACEHOLDERS:
+            inner[name] = shape
+        elif shape is not None:
+            given[node] = shape
+    return given, inner
+
+
+def _stops(body: Body, feeds: Sequence[str]) -> Flags | None:
+    """The nodes that a feed replaces whole."""
+    fed = [source.node for source in map(body.port, feeds) if source]
+    stops = np.zeros(len(body), np.bool_)
+    stops[[node for node in fed if len(body.kind_at(node).dtypes) == 1]] = True
+    return stops if stops.any() else None
+
+
+def _spelt(body: Body, tensor: str) -> str:
+    source = body.port(tensor)
+    return tensor.partition(":")[0] if source and source.port == CONTROL else tensor
+
+
+def _blocked(graph: Graph, needed: Flags) -> Iterator[str]:
+    """Name the tensors at which shapes stop being known."""
+    opens = np.array([op.unknown_shapes and all(s is None or s.known for s in op.inputs) for op in graph.ops])
+    tensors = [
+        (graph.tensor_name(Port(node, port)), graph.op_at(node), spec)
+        for node in np.flatnonzero(opens[graph.op_index] & needed).tolist()
+        for port, spec in enumerate(graph.op_at(node).outputs)
+        if not spec.known and spec.dtype not in ("string", "resource", "variant")
+    ]
+    for tensor, op, spec in tensors[:_MOST_BLOCKERS]:
+        flag = shape_flag(tensor, spec.shape)
+        yield f'the size of "{tensor}" ({op.type}) is not known before the run; give it with {flag}'
+    if rest := tensors[_MOST_BLOCKERS:]:
+        yield f"more tensors need --shape: {some_of(tensor for tensor, _, _ in rest)}"

@@ -1,0 +1,187 @@
+"""Ops that rearrange, join, split or pad tensors."""
+
+from forerun.formats.tensorflow.shapes.common import (
+    Dim,
+    NotKnownError,
+    axis_of,
+    channels_first,
+    dims,
+    divided,
+    exact,
+    integer,
+    integers,
+    merged,
+    product,
+    same,
+    shapes,
+    total,
+    with_axis,
+    with_new_axis,
+)
+from forerun.graph.op import Op
+from forerun.graph.tensor import BITS, Shape
+
+
+@shapes("Reshape")
+def reshaped(op: Op) -> Shape:
+    wanted, shape = integers(op, 1), op.input(0).shape
+    size = None if shape is None else product(shape)
+    # The one dimension that is not stated follows from the others, whether it is -1 or not known.
+    open_ = [axis for axis, extent in enumerate(wanted) if extent in (None, -1)]
+    rest = product(extent for axis, extent in enumerate(wanted) if axis not in open_)
+    if not open_ and size not in (None, rest):
+        raise ValueError(f"{size} elements do not fill the shape {wanted}")
+    if len(open_) == 1 and size == 0 == rest and shape:
+        size, rest = (product(extent for extent in each if extent not in (0, -1)) for each in (shape, wanted))
+    inferred = divided(size, rest) if len(open_) == 1 and rest else None
+    return tuple(inferred if axis in open_ else extent for axis, extent in enumerate(wanted))
+
+
+@shapes("ExpandDims")
+def expanded(op: Op) -> Shape:
+    return with_new_axis(dims(op, 0), exact(op, 1)[0], 1)
+
+
+@shapes("Squeeze")
+def squeezed(op: Op) -> Shape:
+    shape = dims(op, 0)
+    axes = {axis_of(axis, len(shape)) for axis in op.attributes["squeeze_dims"]}
+    same(1, *(shape[axis] for axis in axes))
+    if not axes and None in shape:
+        raise NotKnownError
+    return tuple(extent for axis, extent in enumerate(shape) if (axis not in axes if axes else extent != 1))
+
+
+@shapes("Bitcast")
+def reinterpreted(op: Op) -> Shape:
+    old, new = BITS[op.input(0).dtype], BITS[op.attributes["type"]]
+    return dims(op, 0) if old == new else (*dims(op, 0), old // new) if old > new else dims(op, 0)[:-1]
+
+
+@shapes("Transpose ConjugateTranspose")
+def transposed(op: Op) -> Shape:
+    rank = None if (shape := op.input(0).shape) is None else len(shape)
+    order = integers(op, 1, rank)
+    shape = dims(op, 0, len(order))
+    return tuple(None if axis is None else shape[axis] for axis in order)
+
+
+@shapes("Tile")
+def tiled(op: Op) -> Shape:
+    copies = integers(op, 1, None if (shape := op.input(0).shape) is None else len(shape))
+    return tuple(map(product, zip(dims(op, 0, len(copies)), copies, strict=True)))
+
+
+@shapes("Pad PadV2 MirrorPad MirrorPadGrad")
+def padded(op: Op) -> Shape:
+    widths = integers(op, 1, None if (shape := op.input(0).shape) is None else 2 * len(shape))
+    if op.type == "MirrorPadGrad":
+        widths = [width and -width for width in widths]
+    return tuple(map(total, dims(op, 0, len(widths) // 2), widths[::2], widths[1::2]))
+
+
+@shapes("Pack")
+def stacked(op: Op) -> Shape | None:
+    shape = merged(op.inputs)
+    return None if shape is None else with_new_axis(shape, op.attributes["axis"], len(op.inputs))
+
+
+@shapes("Unpack")
+def unstacked(op: Op) -> Shape:
+    same(dims(op, 0)[op.attributes["axis"]], op.attributes["num"])
+    return with_axis(dims(op, 0), op.attributes["axis"])
+
+
+@shapes("Concat ConcatV2")
+def joined(op: Op) -> Shape | None:
+    last = len(op.inputs) - 1
+    axis, positions = (
+        (integer(op, 0), range(1, last + 1)) if op.type == "Concat" else (integer(op, last), range(last))
+    )
+    rank = next((len(shape) for i in positions if (shape := op.input(i).shape) is not None), None)
+    if rank is None or axis is None:
+        return None if rank is None else (None,) * rank
+    columns = zip(*(dims(op, position, rank) for position in positions), strict=True)
+    return tuple((total if i == axis_of(axis, rank) else same)(*column) for i, column in enumerate(columns))
+
+
+@shapes("ConcatOffset")
+def offsets(op: Op) -> Shape | None:
+    return op.input(1).shape
+
+
+@shapes("Split")
+def split_evenly(op: Op) -> Shape:
+    shape, axis = dims(op, 1), integer(op, 0)
+    if axis is None:
+        return (None,) * len(shape)
+    return with_axis(shape, axis, divided(shape[axis], op.attributes["num_split"]))
+
+
+@shapes("SplitV")
+def split_as_given(op: Op) -> Shape | list[Shape | None]:
+    shape, axis, sizes = dims(op, 0), integer(op, 2), integers(op, 1, op.attributes["num_split"])
+    if axis is None:
+        return (None,) * len(shape)
+    rest = total(shape[axis], *(size and -size for size in sizes if size != -1))
+    return [with_axis(shape, axis, rest if size == -1 else size) for size in sizes]
+
+
+@shapes("DepthToSpace SpaceToDepth")
+def blocks_and_depth(op: Op) -> Shape:
+    block, shape = op.attributes["block_size"], dims(op, 0, 4)
+    batch, height, width, depth = (shape[0], *shape[2:], shape[1]) if channels_first(op) else shape
+    if op.type == "DepthToSpace":
+        grid, depth = (product([height, block]), product([width, block])), divided(depth, block**2)
+    else:
+        grid, depth = (divided(height, block), divided(width, block)), product([depth, block**2])
+    return (batch, depth, *grid) if channels_first(op) else (batch, *grid, depth)
+
+
+@shapes("SpaceToBatchND BatchToSpaceND")
+def blocks_and_batch(op: Op) -> Shape:
+    (batch, *rest), blocks = dims(op, 0), integers(op, 1)
+    edges = integers(op, 2, 2 * len(blocks))
+    grid: list[Dim] = []
+    for extent, block, border in zip(rest, blocks, map(total, edges[::2], edges[1::2]), strict=False):
+        if op.type == "SpaceToBatchND":
+            grid.append(divided(total(extent, border), block))
+        else:
+            grid.append(total(product([extent, block]), border and -border))
+    batch = product([batch, *blocks]) if op.type == "SpaceToBatchND" else divided(batch, product(blocks))
+    return batch, *grid, *rest[len(blocks) :]
+
+
+@shapes("Diag")
+def diagonal_tensor(op: Op) -> Shape:
+    return dims(op, 0) * 2
+
+
+@shapes("DiagPart")
+def tensor_diagonal(op: Op) -> Shape:
+    return dims(op, 0)[: len(dims(op, 0)) // 2]
+
+
+@shapes("MatrixDiag MatrixDiagV2 MatrixDiagV3")
+def diagonal_matrices(op: Op) -> Shape | None:
+    *batch, length = dims(op, 0)
+    if op.type == "MatrixDiag":
+        return *batch, length, length
+    diagonals, rows, columns = exact(op, 1), integer(op, 2), integer(op, 3)
+    if len(set(diagonals)) > 1:
+        return None
+    least = total(length, max(-diagonals[0], 0)), total(length, max(diagonals[0], 0))
+    if rows == columns == -1:
+        return *batch, total(length, abs(diagonals[0])), total(length, abs(diagonals[0]))
+    return *batch, least[0] if rows == -1 else rows, least[1] if columns == -1 else columns
+
+
+@shapes("MatrixDiagPart MatrixDiagPartV2 MatrixDiagPartV3")
+def matrix_diagonals(op: Op) -> Shape | None:
+    *batch, rows, columns = dims(op, 0)
+    diagonal, *others = {0} if op.type == "MatrixDiagPart" else set(exact(op, 1))
+    if others:
+        return None
+    if rows is None or columns is None:
+        return *batch, None
+    return *batch, min(rows + min(diagonal, 0), columns - max(diagonal, 0))

@@ -1,0 +1,154 @@
+"""Ops that make a tensor from a description of it, describe one, or pass one on."""
+
+from collections.abc import Mapping, Sequence
+from math import ceil
+from typing import Any
+
+from forerun.formats.tensorflow.facts import refined
+from forerun.formats.tensorflow.shapes.common import (
+    dims,
+    given_shape,
+    integer,
+    merged,
+    shapes,
+    with_new_axis,
+)
+from forerun.formats.tensorflow.signatures import DOMAIN, signature
+from forerun.graph.op import Op
+from forerun.graph.registry import shape_rule
+from forerun.graph.tensor import Shape, TensorSpec
+
+
+def declared_shape(attributes: Mapping[str, Any]) -> Shape | None:
+    shape: Shape | None = attributes.get("shape")
+    recorded = attributes.get("_output_shapes") or [None]
+    # Old graphs wrote a shape of unknown rank as that of a scalar.
+    return refined(shape or None, recorded[0]) if recorded[0] else shape
+
+
+@shape_rule("*", domain=DOMAIN)
+def without_outputs(op: Op) -> Sequence[TensorSpec]:
+    """An op that has no outputs needs no rule of its own, and any other without one has unknown shapes."""
+    known = signature(op.type)
+    return [] if known and not known.outputs else None  # type: ignore[return-value]
+
+
+@shapes("Placeholder PlaceholderV2 Variable VariableV2 TemporaryVariable ImmutableConst ParallelConcat")
+def declared(op: Op) -> Shape | None:
+    return declared_shape(op.attributes)
+
+
+@shapes("EnsureShape PlaceholderWithDefault")
+def ensured(op: Op) -> Shape | None:
+    stated = TensorSpec(op.attribute("shape"))
+    return (
+        merged([op.input(0), stated])
+        if op.type == "EnsureShape"
+        else refined(op.input(0).shape, stated.shape)
+    )
+
+
+@shapes("IteratorGetNext IteratorGetNextSync OptionalGetValue MultiDeviceIteratorGetNextFromShard")
+def listed(op: Op) -> list[Shape | None]:
+    return list(op.attributes["output_shapes"])
+
+
+@shapes(
+    """VarHandleOp VarIsInitializedOp IsVariableInitialized Rank Size L2Loss ControlTrigger LoopCond
+    TensorListReserve EmptyTensorList TensorListFromTensor TensorListSetItem TensorListPushBack
+    TensorListScatter TensorListScatterV2 TensorListScatterIntoExistingList TensorListResize TensorListLength
+    OptionalFromValue OptionalNone OptionalHasValue HashTableV2 MutableHashTableV2 LookupTableSizeV2
+    IteratorV2 OneShotIterator StringFormat ShardedFilename Timestamp StatelessRandomGetAlg NoOp
+    TensorArrayWriteV3 TensorArrayScatterV3 TensorArraySizeV3 ScalarSummary HistogramSummary MergeSummary"""
+)
+def scalar(op: Op) -> Shape:
+    return ()
+
+
+@shapes(
+    """ReadVariableOp _ReadVariablesOp ResourceGather ResourceGatherNd VariableShape TensorListGetItem
+    TensorListStack TensorListGather TensorListElementShape TensorArrayReadV3 TensorArrayGatherV3"""
+)
+def from_a_handle(op: Op) -> None:
+    """The shape is that of what the handle stands for, which a reader follows through the graph."""
+
+
+@shapes("TensorListPopBack")
+def popped(op: Op) -> list[Shape | None]:
+    return [(), given_shape(op, 1)]
+
+
+@shapes("TensorArrayV3")
+def handle_and_flow(op: Op) -> list[Shape | None]:
+    return [(2,), ()]
+
+
+@shapes("Shape ShapeN")
+def shape_vector(op: Op) -> list[Shape | None]:
+    return [(None if spec is None or spec.shape is None else len(spec.shape),) for spec in op.inputs]
+
+
+@shapes("IdentityN")
+def each_input(op: Op) -> list[Shape | None]:
+    return [spec.shape if spec else None for spec in op.inputs]
+
+
+@shapes("Merge RefMerge")
+def first_to_arrive(op: Op) -> list[Shape | None]:
+    return [op.input(0).shape, ()]
+
+
+@shapes(
+    """Fill Empty RandomUniform RandomUniformInt RandomStandardNormal TruncatedNormal StatelessRandomUniform
+    ParameterizedTruncatedNormal StatelessRandomUniformV2 StatelessRandomNormal StatelessRandomNormalV2
+    StatelessTruncatedNormal StatelessTruncatedNormalV2 StatelessRandomUniformInt StatelessRandomUniformIntV2
+    StatelessRandomUniformFullInt StatelessRandomUniformFullIntV2 StatelessRandomGammaV2
+    StatelessRandomGammaV3 StatelessRandomBinomial StatelessRandomPoisson StridedSliceGrad"""
+)
+def from_first_input(op: Op) -> Shape | None:
+    return given_shape(op, 0)
+
+
+@shapes("BroadcastTo SparseToDense")
+def from_second_input(op: Op) -> Shape | None:
+    return given_shape(op, 1)
+
+
+@shapes("ScatterNd StatefulUniform StatefulStandardNormalV2 StatefulTruncatedNormal StatefulUniformInt")
+def from_third_input(op: Op) -> Shape | None:
+    return given_shape(op, 2)
+
+
+@shapes("StatelessRandomGetKeyCounter StatelessRandomGetKeyCounterAlg")
+def key_and_counter(op: Op) -> list[Shape | None]:
+    return [(1,), (2,), ()]
+
+
+@shapes("RngReadAndSkip")
+def generator_state(op: Op) -> Shape:
+    return (3,)
+
+
+@shapes("Multinomial StatelessMultinomial")
+def samples(op: Op) -> Shape:
+    return dims(op, 0, 2)[0], integer(op, 1)
+
+
+@shapes("Range")
+def steps(op: Op) -> Shape:
+    if len(op.values) < 3:
+        return (None,)
+    start, limit, delta = (op.values[position].item() for position in range(3))
+    if isinstance(delta, int):
+        return (max(0, -((start - limit) // delta)),)
+    return (ceil(abs((op.values[1] - op.values[0]) / op.values[2] if delta else 1 / delta)),)
+
+
+@shapes("LinSpace")
+def points(op: Op) -> Shape:
+    return (integer(op, 2),)
+
+
+@shapes("OneHot")
+def one_hot(op: Op) -> Shape:
+    return with_new_axis(dims(op, 0), op.attributes["axis"], integer(op, 1))

@@ -1,0 +1,146 @@
+"""The files and objects that hold a TensorFlow graph."""
+
+import mmap
+import re
+from collections.abc import Callable, Iterable
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from google.protobuf import text_format
+
+from forerun.collector import collector_paused
+from forerun.errors import InputError
+from forerun.files import about, read_text
+from forerun.formats.tensorflow import protos, wire
+from forerun.formats.tensorflow.model import Entry, TensorFlowModel
+from forerun.formats.tensorflow.parse import Library, decoding
+
+MAX_TEXT_BYTES = 256 << 20
+
+_META_GRAPH = 2  # of a SavedModel
+_INFO, _GRAPH, _SIGNATURE = 1, 2, 5  # of a MetaGraphDef
+_FIRST_FIELD = re.compile(r"(?:\s|#[^\n]*\n)*+(\w*)")
+
+Parts = tuple[wire.Bytes, dict[str, Entry]]
+"""A serialised GraphDef, and the signatures."""
+
+
+@collector_paused()
+def read(source: object) -> TensorFlowModel:
+    """Read a file or folder without its weights, a message, a `tf.function` or a Keras model."""
+    if isinstance(source, str | PathLike):
+        path = Path(source)
+        if path.suffix.lower() != ".keras" or path.is_dir():
+            return _model(path.resolve().name if path.is_dir() else path.name, path, lambda: _of_file(path))
+    elif (message := getattr(getattr(source, "DESCRIPTOR", None), "name", "")) in _READERS:
+        data = source.SerializeToString()  # type: ignore[attr-defined]
+        return _model("graph", None, lambda: _READERS[message](np.frombuffer(data, np.uint8)))
+    from forerun.formats.tensorflow.live import traced
+
+    name, data, entry = traced(source)
+    origin = Path(source) if isinstance(source, str | PathLike) else None
+    return _model(name, origin, lambda: (np.frombuffer(data, np.uint8), {"serving_default": entry}))
+
+
+def _model(name: str, path: Path | None, parts: Callable[[], Parts]) -> TensorFlowModel:
+    def graph_def() -> Any:
+        with about(path or name), decoding():
+            return protos.GraphDef.FromString(parts()[0].tobytes())
+
+    with decoding():
+        graph, entries = parts()
+    return TensorFlowModel(name, path, Library(graph), entries, graph_def)
+
+
+def _of_file(path: Path) -> Parts:
+    if path.is_dir():
+        path = path / ("saved_model.pb" if (path / "saved_model.pb").is_file() else "saved_model.pbtxt")
+    if path.suffix.lower() == ".pbtxt":
+        return _of_text(read_text(path, MAX_TEXT_BYTES))
+    with path.open("rb") as file:
+        if not path.stat().st_size:
+            raise InputError("the file is empty")
+        # Mapped, so that the pages of large literals are never loaded.
+        data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    return _READERS[_message_in(data)](data)
+
+
+def _message_in(data: wire.Bytes) -> str:
+    """All three are saved as .pb. A SavedModel starts with a number, and a graph with a node that has an op."""
+    if data[0] == 1 << 3:
+        return "SavedModel"
+    number, content = next(wire.fields(data))
+    if number == 1 and _has_op(content):
+        return "GraphDef"
+    graph = next((content for number, content in wire.fields(data) if number == _GRAPH), data[:0])
+    return "MetaGraphDef" if any(n == 1 and _has_op(node) for n, node in wire.fields(graph)) else "GraphDef"
+
+
+def _has_op(node: wire.Bytes) -> bool:
+    op = next((content for number, content in wire.fields(node) if number == wire.OP), node[:0])
+    return re.fullmatch(rb"[A-Za-z_][\w>.-]*", op[:256].tobytes()) is not None
+
+
+def _of_text(text: str) -> Parts:
+    first = _FIRST_FIELD.match(text)
+    name = "GraphDef"
+    for candidate in ("SavedModel", "MetaGraphDef"):
+        if first and first[1] in protos.message_class(candidate).DESCRIPTOR.fields_by_name:
+            name = candidate
+    try:
+        message = text_format.Parse(text, protos.message_class(name)(), descriptor_pool=protos.POOL)
+    except text_format.ParseError as error:
+        cause = re.sub(r"^\d+(:\d+)? : ('.*?': )?", "", str(error), flags=re.DOTALL)
+        line = error.GetLine() or text.count("\n") + 1
+        raise InputError(f"line {line}: not a {name} in text form: {' '.join(cause.split())[:200]}") from None
+    except RecursionError:
+        raise InputError("its messages are nested too deep") from None
+    return _READERS[name](np.frombuffer(message.SerializeToString(), np.uint8))
+
+
+def _of_saved_model(data: wire.Bytes) -> Parts:
+    meta_graphs = [content for number, content in wire.fields(data) if number == _META_GRAPH]
+    if not meta_graphs:
+        raise InputError("this is not a TensorFlow graph, nor a SavedModel that holds one")
+    if len(meta_graphs) > 1:
+        meta_graphs = [each for each in meta_graphs if "serve" in _tags(each)] or meta_graphs
+    return _of_meta_graph(meta_graphs[0])
+
+
+def _tags(meta_graph: wire.Bytes) -> Iterable[str]:
+    info = b"".join(content.tobytes() for number, content in wire.fields(meta_graph) if number == _INFO)
+    return list(protos.MetaGraphDef.MetaInfoDef.FromString(info).tags)
+
+
+def _of_meta_graph(data: wire.Bytes) -> Parts:
+    graph, entries = data[:0], {}
+    for number, content in wire.fields(data):
+        if number == _GRAPH:
+            graph = content
+        elif number == _SIGNATURE:
+            item = protos.MetaGraphDef.SignatureDefEntry.FromString(content.tobytes())
+            if not item.key.startswith("__saved_model_"):  # such as the op that fills tables
+                entries[item.key] = Entry(_tensors(item.value.inputs), _tensors(item.value.outputs))
+    return graph, dict(sorted(entries.items()))
+
+
+def _tensors(infos: Any) -> dict[str, str]:
+    """A sparse or ragged tensor is several."""
+    tensors = {}
+    for label in sorted(infos):
+        info = infos[label]
+        if info.name:
+            tensors[label] = info.name
+        parts = [name for _, name in info.coo_sparse.ListFields()]
+        parts += [part.name for part in info.composite_tensor.components if part.name]
+        tensors |= {f"{label}/{index}": name for index, name in enumerate(parts)}
+    return tensors
+
+
+_READERS: dict[str, Callable[[wire.Bytes], Parts]] = {
+    "GraphDef": lambda data: (data, {}),
+    "MetaGraphDef": _of_meta_graph,
+    "SavedModel": _of_saved_model,
+}
