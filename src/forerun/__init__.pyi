@@ -1,4 +1,5 @@
 # The public names. `__init__.py` reads this file to import them lazily and to make `__all__`.
+from .api.calibrating import calibrate as calibrate
 from .api.loading import load as load
 from .api.measuring import compare as compare
 from .api.measuring import measure as measure
@@ -40,5 +41,6 @@ from .hardware.cluster import Cluster as Cluster
 from .hardware.cluster import Device as Device
 from .hardware.cluster import Link as Link
 from .hardware.targets import load_cluster as load_cluster
+from .runtimes.calibration.file import Calibration as Calibration
 
 __version__: str

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
@@ -10,6 +9,8 @@ import numpy as np
 from numba.core import caching, event
 from numba.core.runtime import rtsys
 from numpy.typing import NDArray
+
+from forerun.files import home
 
 Indices = NDArray[np.int32]
 Int64s = NDArray[np.int64]
@@ -35,8 +36,14 @@ class _KernelCache(caching.FunctionCache):  # type: ignore[misc]
 def kernel(function: _Function) -> _Function:
     """Compile on first use and keep the result on disk. It may not allocate, and bounds go unchecked."""
     dispatcher = numba.njit(**_OPTIONS)(function)
-    with suppress(RuntimeError):  # numba found no folder that it may write to
+    try:
         dispatcher._cache = _KernelCache(function)
+    except RuntimeError:  # numba may write neither beside the package nor in the user's cache
+        numba.config.CACHE_DIR = str(home() / "kernels")
+        try:
+            dispatcher._cache = _KernelCache(function)
+        except RuntimeError:
+            _CompileNotice.when = "on every run, until FORERUN_HOME names a writable folder"
     return cast(_Function, dispatcher)
 
 
@@ -49,11 +56,12 @@ class _CompileNotice(event.Listener):  # type: ignore[misc]
     """Explains the pause, once, when a kernel was not found on disk."""
 
     said = False
+    when = "first run only, some seconds"
 
     def on_start(self, started: Any) -> None:
         if not self.said and started.data["dispatcher"].py_func.__module__.startswith("forerun."):
             self.said = True
-            logging.getLogger("forerun").info("compiling the simulator (first run only, some seconds)")
+            logging.getLogger("forerun").info("compiling kernels (%s)", self.when)
 
     def on_end(self, ended: Any) -> None:
         pass

@@ -24,7 +24,7 @@ def about(path: Path | str) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or error}") from error
     except InputError as error:
-        if str(error).startswith((str(path), Path(path).name)):
+        if str(error).removeprefix("cannot read ").startswith((str(path), Path(path).name)):
             raise
         raise InputError(f"{path}: {error}") from error
 

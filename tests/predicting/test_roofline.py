@@ -158,3 +158,63 @@ def test_a_scope_with_most_of_the_time_is_shown_by_its_parts():
     nodes = [node("Relu", source, name) for source, name in zip(["x", *names], names, strict=False)]
     prediction = forerun.predict(onnx_model(nodes, {"x": [10]}, names[-1:]), UNIT)
     assert {share.name for share in prediction.layers} == {*(f"net/big/{i}" for i in range(4)), "net/small"}
+
+
+def test_a_mask_built_from_an_inputs_shape_is_work_and_not_a_weight():
+    nodes = [node("Shape", "x", "size"), node("ConstantOfShape", "size", "mask"), node("Add", "x mask", "y")]
+    prediction = forerun.predict(onnx_model(nodes, {"x": ["n", 50]}, ["y"]), UNIT, dims={"n": 20})
+    assert [result.name for result in prediction.nodes if result.folded] == ["size"]
+    assert (prediction.devices["unit"].persistent_bytes, prediction.devices["unit"].peak_bytes) == (0, 12_000)
+
+
+def test_a_branch_waits_for_a_condition_that_is_computed():
+    def branch(op_type):
+        return onnx_model([node(op_type, "x", op_type.lower())], {}, [op_type.lower()]).graph
+
+    nodes = [
+        node("ReduceSum", "x", "sum", keepdims=0),
+        node("Cast", "sum", "condition", to=TensorProto.BOOL),
+        node("If", "condition", "y", then_branch=branch("Relu"), else_branch=branch("Neg")),
+    ]
+    prediction = forerun.predict(
+        onnx_model(nodes, {"x": [10]}, ["y"]), UNIT, branches={"y": False}, policy="lifo"
+    )
+    assert [result.op for result in prediction.nodes] == ["ReduceSum", "Cast", "Neg"]
+    assert len(prediction.critical_path) == 3
+
+
+def test_each_step_of_a_recurrence_pays_a_launch():
+    model = onnx_model(
+        [node("GRU", "x w r", "y", hidden_size=4)],
+        {"x": [1000, 1, 4]},
+        ["y"],
+        {"w": [1, 12, 4], "r": [1, 12, 4]},
+    )
+    assert 2_000_000 < forerun.predict(model, "h100-sxm", costs="roofline").latency_ns < 2_001_000
+
+
+def test_a_product_between_conversions_runs_in_integers():
+    nodes = [
+        node("Cast", "raw", "scale", to=TensorProto.FLOAT),
+        node("DequantizeLinear", "x scale", "a"),
+        node("DequantizeLinear", "w scale", "b"),
+        node("MatMul", "a b", "c"),
+        node("QuantizeLinear", "c scale", "y"),
+    ]
+    model = onnx_model(nodes, {"x": [4, 8]}, ["y"], {"w": [8, 16], "raw": []}, TensorProto.UINT8)
+    prediction = forerun.predict(model, Device("npu", flops={"int8": 2e9}, bandwidth=1e9))
+    assert [(result.name, result.end_ns, result.bytes) for result in prediction.nodes if result.bytes] == [
+        ("c", 512, 224)
+    ]
+    assert prediction.latency_ns == 512
+
+
+def test_float32_products_use_tf32_only_when_asked():
+    prediction = forerun.predict(product(8192, 8192, 8192), "h100-sxm", costs="roofline", tf32=True)
+    assert (round(prediction.latency_ns / 1e4), prediction.inaccurate) == (222, False)
+
+
+def test_an_input_smaller_than_the_kernel_is_refused():
+    model = onnx_model([node("Conv", "x w", "y")], {"x": [1, 1, "n"]}, ["y"], {"w": [1, 1, 10]})
+    with pytest.raises(InputError, match="too small"):
+        forerun.predict(model, UNIT, dims={"n": 9})

@@ -48,6 +48,7 @@ def test_a_file_as_people_save_it_gives_the_same_result(write, text):
         (task_text(task("a", -1)), "time_ns: expected a number that is not negative"),
         (task_text(task("a", float("nan"))), "not NaN"),
         (task_text(task("a", True)), "not true"),
+        (task_text(task("a", 0.05)), "rounded to 0"),
         (task_text(task("a", 2**63)), "int64"),
         (task_text(task("a", "1,500")), "comma"),
         (task_text(task("a", 1, {"task": "a", "size": 4})), 'unknown key "size"'),

@@ -19,7 +19,10 @@ def test_a_transfer_has_its_own_track_and_flows_through_it(cli, write, tmp_path)
     tasks = write(
         "t.json", task_text(task("a", 1500, output_bytes=31_000), task("b", 2000, "a", device="l4:1"))
     )
-    assert cli("predict", tasks, "--on", "2xl4", "--trace", tmp_path / "trace.json").status == 0
+    cluster = write(
+        "c.toml", '[device]\nname = "l4"\ncount = 2\n[link]\nbetween = "*"\nbandwidth = 31e9\nlatency = 5e-6'
+    )
+    assert cli("predict", tasks, "--on", cluster, "--trace", tmp_path / "trace.json").status == 0
     document = json.loads((tmp_path / "trace.json").read_text())
     process = {event["pid"]: event["args"]["name"] for event in of_phase(document, "M") if "tid" not in event}
     assert [(process[event["pid"]], event["ts"], event["dur"]) for event in of_phase(document, "X")] == [

@@ -12,7 +12,7 @@ from forerun.collector import collector_paused
 from forerun.errors import InputError
 from forerun.formats.open import open_model
 from forerun.graph.graph import Graph
-from forerun.graph.workload import Bindings, Workload
+from forerun.graph.workload import Bindings, Model, Workload
 
 
 class LoadOptions(TypedDict, total=False):
@@ -25,7 +25,12 @@ class LoadOptions(TypedDict, total=False):
     branches: Mapping[str, bool]
     trips: Mapping[str, int]
     signature: str | None
+    mode: str | None
+    dtype: str | None
+    engine: str | None
     unknown_as_one: bool
+    example_inputs: object
+    """For a `torch.nn.Module`: a tensor, a tuple of arguments or a mapping of keyword arguments."""
 
 
 @collector_paused()
@@ -34,6 +39,7 @@ def load(model: object, **options: Unpack[LoadOptions]) -> Workload:
 
     `model` is a path, a model in memory, a `Graph`, or a `Workload` to bind again without reading again.
     """
+    example_inputs = options.pop("example_inputs", None)
     given = _checked(options)
     if isinstance(model, Graph):
         model = Workload(model)
@@ -42,7 +48,7 @@ def load(model: object, **options: Unpack[LoadOptions]) -> Workload:
 
         return load_plan(Path(model).expanduser(), given)
     if not isinstance(model, Workload):
-        return open_model(model).bind(Bindings(**given))
+        return _bind(open_model(model, example_inputs), Bindings(**given))
     if not given:
         return model
     if model.model is None:
@@ -54,7 +60,19 @@ def load(model: object, **options: Unpack[LoadOptions]) -> Workload:
     for key, value in given.items():
         if isinstance(value, Mapping):
             given[key] = {**getattr(model.bindings, key), **value}
-    return model.model.bind(replace(model.bindings, **given))
+    return _bind(model.model, replace(model.bindings, **given))
+
+
+def _bind(model: Model, bindings: Bindings) -> Workload:
+    for option in ("mode", "dtype", "engine"):
+        if getattr(bindings, option) and not has_modes(model):
+            raise InputError(f"--{option} is for hf: models; a model file has settled it already")
+    return model.bind(bindings)
+
+
+def has_modes(model: Model | None) -> bool:
+    """Whether it is an `hf:` model, told without importing that reader."""
+    return hasattr(model, "setting")
 
 
 def _is_plan(path: Path) -> bool:

@@ -1,14 +1,18 @@
 """`forerun.predict`."""
 
+import logging
+from dataclasses import replace
+from os import PathLike
 from typing import Unpack
 
-from forerun.api.loading import LoadOptions, load
+from forerun.api.loading import LoadOptions, has_modes, load
 from forerun.collector import collector_paused
 from forerun.costs.model import CostModel
 from forerun.estimate.analytical import AnalyticalCostEstimator
 from forerun.estimate.cost_models import GRAPPLER_COSTS
 from forerun.estimate.prediction import Prediction
 from forerun.graph.workload import Workload
+from forerun.hardware.cluster import Cluster
 from forerun.hardware.targets import Target, load_cluster
 
 
@@ -17,9 +21,11 @@ def predict(
     model: object,
     on: Target | None = None,
     *,
-    costs: str | CostModel = "auto",
+    costs: str | PathLike[str] | CostModel = "auto",
     policy: str | None = None,
     threads: int | None = None,
+    tf32: bool = False,
+    probe: bool = False,
     static_shapes: bool = True,
     **options: Unpack[LoadOptions],
 ) -> Prediction:
@@ -27,6 +33,7 @@ def predict(
 
     `on` defaults to this machine or, for a plan, to the cluster and the costs that it was made for.
     """
+    # A mistaken target is refused before a large model is read.
     cluster = None if on is None else load_cluster(on, threads=threads)
     if not isinstance(model, Workload) and str(costs).strip().lower() in GRAPPLER_COSTS:
         options.setdefault("unknown_as_one", True)
@@ -34,8 +41,17 @@ def predict(
     if cluster is None and (plan := workload.planned):
         cluster = plan.cluster
         costs = plan.costs(workload, cluster) if costs == "auto" else costs
+    cluster = cluster or load_cluster(threads=threads)
+    if threads and all(device.kind in ("gpu", "tpu") for device in cluster.devices):
+        logging.getLogger("forerun").warning("--threads is for CPUs, and changes nothing here")
+    if tf32:
+        cluster = Cluster([replace(device, tf32=True) for device in cluster.devices], cluster.links)
+    if has_modes(workload.model):
+        from forerun.api.language import predict_language_model
+
+        return predict_language_model(workload, cluster, costs, policy)
     estimator = AnalyticalCostEstimator(
-        cluster or load_cluster(threads=threads), costs=costs, policy=policy, static_shapes=static_shapes
+        cluster, costs=costs, policy=policy, probe=probe, static_shapes=static_shapes
     )
     estimator.initialize(workload)
     return estimator.predict_costs(workload.graph)

@@ -24,13 +24,20 @@ def _with_reason(parse: Callable[[str], int]) -> Callable[[str], int]:
     return parser
 
 
+def _latency(text: str) -> int:
+    time_ns = units.parse_time_ns(text)
+    if text.strip()[-1].isdigit():
+        say("warning", f"--max-latency {text} has no unit, and is read as {units.format_time(time_ns)}")
+    return time_ns
+
+
 @dataclass(frozen=True)
 class Limits:
     max_latency: Annotated[
         int | None,
         Option(
             metavar="5ms",
-            parser=_with_reason(units.parse_time_ns),
+            parser=_with_reason(_latency),
             help="Exit 1 if the latency is over this.",
         ),
     ] = None
@@ -52,6 +59,8 @@ class Limits:
             if self.max_memory is not None and device.peak_bytes > self.max_memory:
                 found, limit = units.format_bytes(device.peak_bytes), units.format_bytes(self.max_memory)
                 breaches.append(f"the peak memory of {found} on {name} is over --max-memory {limit}")
+        if result.ops_with_unknown_shapes and not breaches and self != Limits():
+            say("warning", "the limits hold only as far as sizes are known; give the rest with --shape")
         for breach in breaches:
             say("failed", breach)
         if breaches:

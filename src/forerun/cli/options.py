@@ -56,6 +56,10 @@ Threads = Annotated[
     int | None,
     Option(min=1, metavar="N", help="Threads for each op on this machine. Default: all cores."),
 ]
+Tf32 = Annotated[bool, Option("--tf32", help="Let float32 products use TF32 where a device has it.")]
+Probe = Annotated[
+    bool, Option("--probe", help="Time the ops that the calibration has no curve for, and cache the times.")
+]
 LearnShapes = Annotated[
     bool, Option("--learn-shapes", help="Run the model once here, to learn the shapes that depend on data.")
 ]
@@ -82,6 +86,17 @@ class Binding:
     ] = None
     trips: Annotated[list[str] | None, _repeatable("--trips", "NODE=N", "Say how often a loop runs.")] = None
     signature: Annotated[str | None, Option(metavar="NAME", help="The signature of a SavedModel.")] = None
+    mode: Annotated[
+        str | None,
+        Option("--mode", metavar="MODE", help="For hf: models: prefill (default), decode or train."),
+    ] = None
+    dtype: Annotated[
+        str | None,
+        Option(metavar="TYPE", help="For hf: models: float32, bfloat16, float16, or int8 or int4 weights."),
+    ] = None
+    engine: Annotated[
+        str | None, Option("--engine", metavar="ENGINE", help="For hf: models: eager (default) or serving.")
+    ] = None
 
     def options(self) -> "LoadOptions":
         return {
@@ -92,6 +107,9 @@ class Binding:
             "branches": assignments("--branch", self.branch, _branch, "NODE=then or NODE=else"),
             "trips": assignments("--trips", self.trips, int, "NODE=10"),
             "signature": self.signature,
+            "mode": self.mode,
+            "dtype": self.dtype,
+            "engine": self.engine,
         }
 
 

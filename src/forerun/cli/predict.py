@@ -14,6 +14,8 @@ def predict(
     costs: options.Costs = "auto",
     policy: options.Policy = None,
     threads: options.Threads = None,
+    tf32: options.Tf32 = False,
+    probe: options.Probe = False,
     learn_shapes: options.LearnShapes = False,
     limits: Limits,
     outputs: Outputs,
@@ -28,6 +30,8 @@ def predict(
         costs=costs,
         policy=policy,
         threads=threads,
+        tf32=tf32,
+        probe=probe,
         static_shapes=not learn_shapes,
         **binding.options(),
     )

@@ -1,11 +1,13 @@
 """The roofline: an op takes its launch, plus the longer of its arithmetic and its memory traffic at peak."""
 
 from forerun.costs.model import CostModel, Costs
+from forerun.costs.quantized import with_integer_kernels
 from forerun.errors import InputError
 from forerun.graph.op import Op
 from forerun.graph.registry import lacks_rule
-from forerun.graph.work import Free, Matrix, Unknown, pieces
-from forerun.hardware.cluster import Device
+from forerun.graph.work import Free, Matrix, Recurrent, Unknown, pieces
+from forerun.graph.workload import Workload
+from forerun.hardware.cluster import Cluster, Device
 
 # What a device does with a type that it has no rate for: it converts to the next of these that it has.
 _STAND_INS = {
@@ -29,6 +31,8 @@ def rate_type(dtype: str) -> str:
 def matrix_type(device: Device, dtype: str) -> str:
     """The type whose rate serves products in `dtype` on this device."""
     wanted = rate_type(dtype)
+    if wanted == "float32" and device.tf32 and "tf32" in device.flops:
+        return "tf32"
     for candidate in (wanted, *_STAND_INS.get(wanted, _LAST_STAND_INS)):
         if candidate in device.flops:
             return candidate
@@ -44,6 +48,11 @@ def vector_rate(device: Device, op: Op) -> float:
     return device.flops.get("float32") or min(device.flops.values())
 
 
+def launches(op: Op) -> int:
+    """Each step of a recurrence waits for the one before, as if it were a kernel of its own."""
+    return max((work.steps for work in pieces(op.work) if isinstance(work, Recurrent)), default=1)
+
+
 def whole_ns(amount: int, per_second: float) -> int:
     """Rounded up, in exact arithmetic: no count is too large and no rate too small."""
     numerator, denominator = per_second.as_integer_ratio()
@@ -52,7 +61,10 @@ def whole_ns(amount: int, per_second: float) -> int:
 
 class Roofline(CostModel):
     name = "roofline"
-    caveat = "times assume peak rates and no fusion; real runs are usually slower"
+    caveat = "times assume peak rates, which real kernels miss, and leave out what fusion saves"
+
+    def as_run(self, workload: Workload, cluster: Cluster) -> Workload:
+        return with_integer_kernels(workload)
 
     def price(self, op: Op, device: Device) -> Costs:
         compute_ns = memory_ns = launch_ns = 0
@@ -60,7 +72,7 @@ class Roofline(CostModel):
             compute_ns = self._compute_ns(op, device)
             if device.bandwidth is None:
                 raise InputError(f'device "{device.name}" has no bandwidth, which this model needs')
-            memory_ns, launch_ns = whole_ns(op.bytes, device.bandwidth), device.launch_ns
+            memory_ns, launch_ns = whole_ns(op.bytes, device.bandwidth), device.launch_ns * launches(op)
         guessed = isinstance(op.work, Unknown) or op.unknown_shapes or bool(self.warnings(op, device))
         return Costs(
             launch_ns + max(compute_ns, memory_ns),
@@ -76,7 +88,8 @@ class Roofline(CostModel):
         return [
             f"{device.name} has no {rate_type(work.dtype)} rate, so its {used} rate stands in as a guess"
             for work in pieces(op.work)
-            if isinstance(work, Matrix) and (used := matrix_type(device, work.dtype)) != rate_type(work.dtype)
+            if isinstance(work, Matrix)
+            and (used := matrix_type(device, work.dtype)) not in (rate_type(work.dtype), "tf32")
         ]
 
     @staticmethod

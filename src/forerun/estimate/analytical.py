@@ -1,6 +1,7 @@
 """Predicting by simulation, without running anything."""
 
 from collections.abc import Mapping
+from os import PathLike
 
 import numpy as np
 
@@ -26,13 +27,14 @@ class AnalyticalCostEstimator(CostEstimator):
         self,
         cluster: Cluster,
         *,
-        costs: str | CostModel = "auto",
+        costs: str | PathLike[str] | CostModel = "auto",
         policy: str | None = None,
         static_shapes: bool = True,
+        probe: bool = False,
         priorities: Mapping[str, int] | None = None,
     ) -> None:
         self._cluster = cluster
-        self._costs = costs
+        self._costs, self._probe = costs, probe
         self._static_shapes = static_shapes
         self._priorities = priorities
         self._policy = policy_named(policy) if policy else "priority" if priorities else None
@@ -45,7 +47,7 @@ class AnalyticalCostEstimator(CostEstimator):
 
             workload = with_real_shapes(workload)
         super().initialize(workload)
-        self._model = cost_model(self._costs, workload, self._cluster)
+        self._model = cost_model(self._costs, workload, self._cluster, probe=self._probe)
         self._priced = None
 
     def _with_learnt_shapes(self, graph: Graph) -> Graph:

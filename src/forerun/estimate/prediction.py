@@ -1,6 +1,6 @@
 """The answer: how long, whether it fits, where time and memory go, and how sure that is."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,7 @@ from forerun.errors import InputError, some_of, suggest
 from forerun.estimate import cost_graph as graph_costs
 from forerun.estimate import shares
 from forerun.estimate.devices import device_results, link_results
+from forerun.estimate.language_answer import LanguageAnswer
 from forerun.estimate.nodes import node_results
 from forerun.estimate.outcome import BOUNDS, Outcome
 from forerun.estimate.results import DeviceResult, LinkResult, NodeResult, Share, Totals, plain
@@ -40,9 +41,15 @@ class Prediction:
     _outcome: Outcome
     notes: Sequence[str] = ()
     _warnings: Sequence[str] = field(default=())
+    _language_model: Callable[[], LanguageAnswer] | None = field(default=None, kw_only=True)
 
     def __repr__(self) -> str:
         return f"<Prediction for {self.model}: {format_time(self.latency_ns)}>"
+
+    @cached_property
+    def language_model(self) -> LanguageAnswer | None:
+        """For an `hf:` model. It takes further predictions, at other sizes."""
+        return self._language_model() if self._language_model else None
 
     @cached_property
     def latency_range_ns(self) -> tuple[int, int] | None:
@@ -184,4 +191,7 @@ class Prediction:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return {"schema": SCHEMA} | {key: plain(getattr(self, key)) for key in _KEYS}
+        return {"schema": SCHEMA} | {
+            key: plain(getattr(self, key))
+            for key in (*_KEYS, *(["language_model"] if self._language_model else []))
+        }

@@ -98,6 +98,8 @@ class Priced:
         notes = list(self.workload.notes)
         if self.model.caveat and (self.prices.basis[used] != BASES.index("given")).any():
             notes.append(self.model.caveat)
+            if any(device.slots > 1 for device in devices):
+                notes.append("each slot of a device is taken to have the full rates to itself")
         if len(devices) > 1 and np.count_nonzero(np.bincount(timeline.run.placement)) == 1:
             notes.append(
                 f"every node is on {devices[timeline.run.placement[0]].name}; the other devices are idle"

@@ -6,6 +6,8 @@ import numpy as np
 
 from forerun.estimate.outcome import BOUNDS, Outcome
 from forerun.estimate.results import Share
+from forerun.graph.graph import Graph
+from forerun.graph.work import Given
 
 _MOST_LAYERS = 20
 # A scope with more of the time than this says little, so its parts are shown in its place.
@@ -32,7 +34,7 @@ def by_layer(outcome: Outcome) -> list[Share]:
         children = defaultdict(list)
         for node in members:
             if scope[node] == parent:
-                layers[parent or graph.names[node]].append(node)
+                layers[parent or _alone(graph, node)].append(node)
             else:
                 end = scope[node].find("/", len(parent) + 1)
                 children[scope[node][:end] if end > 0 else scope[node]].append(node)
@@ -42,6 +44,14 @@ def by_layer(outcome: Outcome) -> list[Share]:
             else:
                 layers[child] += nodes
     return _largest(outcome, layers, _MOST_LAYERS)
+
+
+def _alone(graph: Graph, node: int) -> str:
+    """A name such as n7 says little without the op and its size."""
+    op, name = graph.op_at(node), graph.names[node]
+    if isinstance(op.work, Given) and op.domain == "forerun":
+        return name
+    return f"{name} ({op.type} to {op.outputs[0]})" if op.outputs else name
 
 
 def _largest(outcome: Outcome, members: dict[str, list[int]], most: int) -> list[Share]:

@@ -14,10 +14,19 @@ _BY_CONTENT = {"saved_model.pb": "tensorflow", "saved_model.pbtxt": "tensorflow"
 _BY_CLASS = {"ModelProto": "onnx"} | dict.fromkeys(
     ("GraphDef", "MetaGraphDef", "ConcreteFunction", "PolymorphicFunction", "KerasSaveable"), "tensorflow"
 )
+_BY_SUFFIX[".pt2"] = _BY_CLASS["ExportedProgram"] = "torch"
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def open_model(source: object) -> Model:
+def open_model(source: object, example_inputs: object = None) -> Model:
+    if any(base.__module__ == "torch.nn.modules.module" for base in type(source).__mro__):
+        from forerun.formats.torch.live import read_module
+
+        return read_module(source, example_inputs)
+    if example_inputs is not None:
+        raise InputError("example_inputs are for a torch.nn.Module alone")
+    if isinstance(source, str) and source.strip().lower().startswith("hf:"):
+        return _read("hf", source.strip()[3:].strip())
     if not isinstance(source, str | PathLike):
         for base in type(source).__mro__:
             if base.__name__ in _BY_CLASS:
@@ -36,6 +45,8 @@ def _format_of(path: Path) -> str:
         if (path / marker).is_file():
             _check_start(path / marker)
             return reader
+    if (path / "config.json").is_file():
+        raise InputError(f"this folder holds a transformers configuration; name it as hf:{path}")
     if not path.is_file():
         raise InputError(f"this is not a file, nor a folder that holds {' or '.join(_BY_CONTENT)}")
     _check_start(path)

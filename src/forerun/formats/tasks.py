@@ -44,6 +44,10 @@ def _amount(value: Any, parse: Callable[[str], int]) -> int:
     if value >= 2**63:
         raise InputError("the number is beyond the range of int64")
     whole: int = round(value)
+    if value and not whole:
+        raise InputError(
+            f'{value} would be rounded to 0; if it is in another unit, write it like "{value} s"'
+        )
     return whole
 
 

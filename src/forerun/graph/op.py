@@ -69,4 +69,4 @@ class Op:
         return self.type if self.domain in _OWN_DOMAINS else f"{self.domain}.{self.type}"
 
 
-_OWN_DOMAINS = (ONNX_DOMAIN, "tensorflow", "forerun")
+_OWN_DOMAINS = (ONNX_DOMAIN, "tensorflow", "aten", "forerun")

@@ -33,6 +33,10 @@ class Bindings:
     """By the name of a loop: how often its body runs."""
     signature: str | None = None
     """Of a SavedModel."""
+    mode: str | None = None
+    """Of an `hf:` model, as are `dtype` and `engine`: "prefill", "decode" or "train"."""
+    dtype: str | None = None
+    engine: str | None = None
     unknown_as_one: bool = False
     """Leave unbound dimensions unknown instead of refusing them, as Grappler's rules do."""
 

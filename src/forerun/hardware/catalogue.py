@@ -1,10 +1,13 @@
 """The devices that forerun knows by name, read from catalogue.toml."""
 
+import json
 import re
 import tomllib
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
+from statistics import fmean
+from typing import Any
 
 from forerun import units
 from forerun.errors import InputError, suggest
@@ -16,10 +19,29 @@ class Entry:
     device: Device
     title: str
     link: Link
-    """What joins two of them."""
+    """What joins two of them, at the rate that it sustains."""
     link_name: str
     sources: tuple[str, ...]
     remarks: str
+    base_frequency: float
+    cache_bytes: int
+    """These two are 0 where they are not known."""
+    memory_kind: str
+
+
+@cache
+def fits() -> dict[str, Any]:
+    """What benchmarks/fit_gpu.py made of public measurements."""
+    data: dict[str, Any] = json.loads(files(__package__).joinpath("fits.json").read_bytes())
+    return data
+
+
+def _sustained_link(name: str, peak: float) -> Link:
+    """A link that was not measured takes the mean of those that were."""
+    measured = fits()["links"]
+    chosen = [measured[name]] if name in measured else measured.values()
+    share, latency_ns = (fmean(link[key] for link in chosen) for key in ("share", "latency_ns"))
+    return Link(bandwidth=round(peak * share), latency_ns=round(latency_ns))
 
 
 @cache
@@ -42,13 +64,13 @@ def entries() -> dict[str, Entry]:
                 like=name,
             ),
             row["title"],
-            Link(
-                bandwidth=units.parse_bandwidth(row["link"]["bandwidth"]),
-                latency_ns=units.parse_time_ns(assumed["link_latency"]),
-            ),
+            _sustained_link(name, units.parse_bandwidth(row["link"]["bandwidth"])),
             row["link"]["name"],
             tuple(data["sources"][source] for source in row["sources"]),
             row.get("remarks", ""),
+            units.parse_hertz(row.get("base_frequency", 0)),
+            units.parse_bytes(row.get("cache", 0)),
+            row["memory_kind"],
         )
         for name, row in data["devices"].items()
     }

@@ -46,6 +46,8 @@ class Device:
     architecture: str | None = None
     like: str | None = None
     """The catalogue entry, or "local", that it started from."""
+    tf32: bool = False
+    """Whether float32 products run at the "tf32" rate."""
     threads: int | None = None
     """Of a CPU: the threads that the runtime gives to one op."""
     calibration: Path | None = None

@@ -85,6 +85,7 @@ class _DeviceTable(_Table):
     cores: int | None = None
     frequency: Annotated[float, BeforeValidator(units.parse_hertz)] | None = None
     architecture: str | None = None
+    tf32: bool | None = None
     calibration: Path | None = None
     threads: int | None = Field(None, ge=1)
 
@@ -123,16 +124,26 @@ _KEYS = [
 ]
 
 
+def _syntax_error(error: tomllib.TOMLDecodeError, text: str) -> InputError:
+    number = re.search(r"line (\d+)", str(error))
+    line = text.split("\n")[int(number[1]) - 1].strip() if number else ""
+    hint = ""
+    if "\\" in line:
+        hint = "; write a path with forward slashes, or in single quotes"
+    elif "=" in line and '"' not in line:
+        hint = '; text and units need straight quotes, as in "8 GB"'
+    return InputError(f"not valid TOML: {error}{f': {line[:60]}' if line else ''}{hint}")
+
+
 def read_cluster(path: Path, threads: int | None = None) -> Cluster:
     with about(path):
         try:
-            document = tomllib.loads(read_text(path, _MOST_BYTES).replace("\N{NO-BREAK SPACE}", " "))
+            text = read_text(path, _MOST_BYTES).replace("\N{NO-BREAK SPACE}", " ")
+            document = tomllib.loads(text)
             check_version(fold_keys(document).get("version", _VERSION), _VERSION)
             file = _File.model_validate(document)
         except tomllib.TOMLDecodeError as error:
-            raise InputError(
-                f'not valid TOML: {error}; text and units need straight quotes, as in "8 GB"'
-            ) from None
+            raise _syntax_error(error, text) from None
         except RecursionError:
             raise InputError("the file is nested too deeply") from None
         except ValidationError as error:

@@ -42,7 +42,11 @@ class Placer:
         for index in np.flatnonzero(np.bincount(graph.device_index)).tolist():
             if request := graph.device_names[index]:
                 asked[index] = False
-                asked[index, list(self.matching(request))] = True
+                try:
+                    asked[index, list(self.matching(request))] = True
+                except InputError as error:
+                    node = graph.names[int((graph.device_index == index).argmax())]
+                    raise InputError(f'"{node}" asks for an {error} (--on sets the devices)') from None
         allowed: Flags = asked[graph.device_index] & can_run
         for node in np.flatnonzero(~allowed.any(axis=1))[:1].tolist():
             where = graph.device_names[graph.device_index[node]] or some_of(self.cluster.names)

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from forerun.estimate.prediction import Prediction
 from forerun.estimate.results import DeviceResult, Share
+from forerun.report import language
 from forerun.report.terminal import literal, shortened, table
 from forerun.units import format_bytes, format_count, format_time
 
@@ -39,10 +40,14 @@ def _latency(prediction: Prediction) -> Iterator[Line]:
     if prediction.interval_ns < prediction.latency_ns:
         line.append(f"; {format_time(prediction.interval_ns)} a sample when pipelined", "not bold")
     yield "latency", line
+    if prediction.language_model:
+        yield from language.speed_lines(prediction.language_model)
 
 
 def _fullness(device: DeviceResult) -> tuple[bool, float, int]:
-    return not device.fits, device.peak_bytes / (device.capacity_bytes or float("inf")), device.peak_bytes
+    """The device that is nearest to full if any is over half, and else the one that holds the most."""
+    share = device.peak_bytes / (device.capacity_bytes or float("inf"))
+    return not device.fits, max(share, 0.5), device.peak_bytes
 
 
 def _verdict(device: DeviceResult, sure: bool = True) -> Text:
@@ -68,7 +73,11 @@ def _memory(prediction: Prediction) -> Iterator[Line]:
     yield "memory", literal(f"{_against_capacity(device)}{where}: ") + verdict
     live = format_bytes(device.peak_bytes - device.persistent_bytes)
     during = f" at {shortened(device.peak_node, 36)}" if device.peak_node else ""
-    yield "", f"weights {format_bytes(device.persistent_bytes)} + live tensors {live}{during}"
+    if answer := prediction.language_model:
+        peaks = [result.peak_bytes for result in prediction.devices.values()]
+        yield from language.memory_lines(answer, sum(peaks), len(peaks))
+    else:
+        yield "", f"weights {format_bytes(device.persistent_bytes)} + live tensors {live}{during}"
     if device.overhead_bytes:
         parts = (f"{name} {format_bytes(size)}" for name, size in device.overhead_bytes.items())
         yield "", f"on top of that: {'; '.join(parts)}"
@@ -79,6 +88,8 @@ def _memory(prediction: Prediction) -> Iterator[Line]:
         )
     elif prediction.flops:
         yield "", "leaves out the runtime itself, workspace and allocator slack"
+    if answer:
+        yield from language.room_lines(answer)
 
 
 def _work(prediction: Prediction) -> Iterator[Line]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from rich.console import Console, RenderableType
+from rich.console import Console, JustifyMethod, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -29,7 +29,9 @@ def table(
     """Columns not in `left` are aligned to the right. Without headings it is a list of labelled lines."""
     grid = Table(box=None, pad_edge=False, show_header=bool(headings), header_style="bold")
     for column, heading in enumerate(headings):
-        grid.add_column(literal(heading), justify="left" if column in left else "right", overflow="fold")
+        # Only the first column, of names, gives way in a narrow terminal.
+        justify: JustifyMethod = "left" if column in left else "right"
+        grid.add_column(literal(heading), justify=justify, overflow="ellipsis", no_wrap=column > 0)
     if not headings:
         grid.add_column(style="bold", no_wrap=True)
         grid.add_column(overflow="fold")

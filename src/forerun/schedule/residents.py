@@ -13,7 +13,7 @@ from forerun.errors import InputError
 from forerun.graph.graph import CONTROL, Graph
 from forerun.graph.op import Op
 from forerun.graph.walks import offsets, owners
-from forerun.graph.work import Constant, Free, Given, Input, View, Weight
+from forerun.graph.work import Constant, Given, Input, Weight
 from forerun.schedule.wiring import MOST_BYTES, output_bytes, per_op
 
 # Shapes, axes and scalars this small are arguments of kernels rather than tensors in device memory.
@@ -34,23 +34,35 @@ class Residents(NamedTuple):
 
 def running_nodes(graph: Graph) -> Flags:
     """False for inputs, weights and all that can be worked out before the run."""
-    stored = per_op(graph, lambda op: isinstance(op.work, Free) and not isinstance(op.work, View))
+    stored = per_op(graph, lambda op: isinstance(op.work, Input | Weight | Constant))
     if not stored.any():
         return ~stored
     foldable = per_op(graph, lambda op: not op.stateful and not isinstance(op.work, Input | Given))
     constant = stored & foldable
-    _fold(graph.input_start, graph.input_node, graph.input_port, foldable, constant)
+    # A runtime learns the shapes of its inputs anew in each run, so a mask or table built from one is real work.
+    from_shape = constant & per_op(graph, lambda op: isinstance(op.work, Constant) and bool(op.inputs))
+    large = per_op(graph, lambda op: any(spec.bytes > _IMMEDIATE_BYTES for spec in op.outputs))
+    _fold(graph.input_start, graph.input_node, graph.input_port, foldable, large, constant, from_shape)
     return ~(stored | constant)
 
 
 @kernel
-def _fold(start: Indices, source: Indices, port: Indices, foldable: Flags, constant: Flags) -> None:
+def _fold(
+    start: Indices,
+    source: Indices,
+    port: Indices,
+    foldable: Flags,
+    large: Flags,
+    constant: Flags,
+    from_shape: Flags,
+) -> None:
     for node in range(len(constant)):
         if constant[node] or not foldable[node]:
             continue
         for edge in range(start[node], start[node + 1]):
             if port[edge] != CONTROL:
-                constant[node] = constant[source[edge]]
+                from_shape[node] |= from_shape[source[edge]]
+                constant[node] = constant[source[edge]] and not (from_shape[node] and large[node])
                 if not constant[node]:
                     break
 

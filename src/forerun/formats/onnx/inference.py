@@ -25,6 +25,7 @@ _RANDOM = frozenset(
 )
 _DROPOUT_MODE_INPUT = {"Dropout": 2, "BitmaskDropout": 2, "BiasDropout": 4, "BitmaskBiasDropout": 4}
 _TAKE_PARTIAL_SHAPES = ("Reshape", "Expand", "ConstantOfShape")
+_WINDOWED = ("Conv", "ConvInteger", "QLinearConv", "FusedConv", "ConvTranspose")
 _MAX_EXTENT = 2**63 - 1
 
 Inputs = Sequence[Fact | None]
@@ -65,6 +66,7 @@ def infer_step(step: Step, inputs: Inputs, *, values_needed: bool) -> Inferred:
     if specs is None:
         return unresolved(step, inputs, NO_RULE)
     op = replace(op, outputs=tuple(specs))
+    _check_window(op)
     values = _output_values(step, op, inputs, values_needed) or [None] * len(specs)
     if step.standard_type in ("Shape", "Size"):
         constant = values[0] is not None and values[0].dtype != object
@@ -90,6 +92,12 @@ def finished(step: Step, op: Op, facts: Sequence[Fact], cause: str) -> Inferred:
     return Inferred(replace(op, outputs=tuple(fact.spec for fact in outputs)), outputs, cause)
 
 
+def _check_window(op: Op) -> None:
+    """Shape inference gives an empty output where runtimes refuse a kernel that is larger than its input."""
+    if op.type in _WINDOWED and 0 in op.outputs[0].dims[2:]:
+        raise InputError(f"{op.type} leaves nothing of its input {op.inputs[0]}, which is too small")
+
+
 def _is_random(step: Step, inputs: Inputs) -> bool:
     position = _DROPOUT_MODE_INPUT.get(step.type, len(inputs))
     training = inputs[position] if position < len(inputs) else None
@@ -112,8 +120,7 @@ def _output_specs(step: Step, op: Op, inputs: Inputs) -> Sequence[TensorSpec] | 
         op = replace(op, values={i: f.value for i, f in enumerate(inputs) if f and f.value is not None})
     if step.bodies and step.standard_type:
         return None
-    # A rule's failure is an error only if no tensor of the op is unknown, as its outputs still are.
-    return shape_rule.apply(op) or shape_rule.apply(replace(op, outputs=(LEFT_OUT,) * len(op.outputs)))
+    return shape_rule.apply(op)
 
 
 def _output_values(step: Step, op: Op, inputs: Inputs, needed: bool) -> Sequence[Array | None] | None:
