@@ -1,16 +1,14 @@
 """The data of an ONNX model's tensors: finding it, standing in for it, and saving a model with it."""
 
-import zlib
 from collections.abc import Iterable, Iterator
-from math import prod, sqrt
 from pathlib import Path
 
-import numpy as np
 import onnx
 from onnx import TensorProto
 
 from forerun.errors import some_of
 from forerun.formats.onnx.tensors import dtype_name, text
+from forerun.formats.stand_ins import real_stand_in, seeded_by
 from forerun.graph.tensor import TensorSpec, is_float
 
 MOST_INLINE_BYTES = 1_800_000_000
@@ -81,19 +79,12 @@ def stand_in_warnings(absent: list[str]) -> list[str]:
 
 
 def stand_in(tensor: TensorProto) -> bytes:
-    """Values that keep activations in a normal range, and differ by name, as runtimes share equal weights."""
-    spec = _spec(tensor)
-    random = np.random.default_rng(zlib.crc32(text(tensor.name).encode()))
+    name, spec = text(tensor.name), _spec(tensor)
     if spec.dtype in ("float16", "bfloat16", "float32", "float64"):
-        values = random.random(spec.size, np.float32)
-        if sum(extent > 1 for extent in spec.dims) > 1:
-            values -= 0.5
-            values *= sqrt(12 / max(prod(spec.dims[1:]), spec.dims[0]))
-        else:  # a scale or a variance must be positive
-            values += 0.5
-        return values.astype(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type), copy=False).tobytes()
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        return real_stand_in(name, spec).astype(dtype, copy=False).tobytes()
     if spec.bytes <= spec.size and spec.dtype != "bool" and not is_float(spec.dtype):
-        return random.bytes(spec.bytes)
+        return seeded_by(name).bytes(spec.bytes)
     return bytes(spec.bytes)  # zero is a valid index into anything
 
 
