@@ -132,8 +132,8 @@ def _crop_and_resize(shapes: Shapes) -> Count:
     boxes, height, width, _ = shapes.dims(shapes.outputs[0], 4)
     rows, points, values = boxes * height, boxes * height * width, shapes.count(shapes.outputs[0])
     if shapes.op.attribute("method") == "nearest":
-        return shapes.moving_all(36 * boxes + 4 * rows + 6 * points + values)
-    return shapes.moving_all(36 * boxes + 7 * rows + 7 * points + 13 * values)
+        return shapes.moving_all(28 * boxes + 4 * rows + 6 * points + values)
+    return shapes.moving_all(28 * boxes + 7 * rows + 7 * points + 13 * values)
 
 
 WINDOW_RULES: dict[str, Rule] = {
