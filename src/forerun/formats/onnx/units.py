@@ -16,7 +16,7 @@ from forerun.graph.graph import Graph, Node
 from forerun.graph.workload import Workload
 
 _UNREAD = -1  # the owner of an inner node that nothing reads
-_MAKES_A_SEQUENCE = (
+MAKES_A_SEQUENCE = (
     "SequenceConstruct",
     "SequenceEmpty",
     "SequenceErase",
@@ -142,7 +142,7 @@ def stay_together(workload: Workload) -> list[list[str]]:
         makers = [sequences[tensor] for tensor in unit.reads if tensor in sequences]
         for maker in makers:
             sets.merge(index, maker)
-        if unit.nodes[-1].op.type in _MAKES_A_SEQUENCE or (makers and unit.renamed is not None):
+        if unit.nodes[-1].op.type in MAKES_A_SEQUENCE or (makers and unit.renamed is not None):
             sequences |= dict.fromkeys(unit.writes, index)
     named = ([node.name for index in sorted(each) for node in units[index].nodes] for each in sets.subsets())
     return [names for names in named if len(names) > 1]

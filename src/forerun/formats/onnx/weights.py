@@ -52,7 +52,7 @@ def _spec(tensor: TensorProto) -> TensorSpec:
     return TensorSpec(tuple(tensor.dims), dtype_name(tensor.data_type))
 
 
-def _locate(tensor: TensorProto, source: Path | None) -> tuple[Path, int] | None:
+def locate(tensor: TensorProto, source: Path | None) -> tuple[Path, int] | None:
     """The file and offset of external data, if all of it is there and inside the folder of `source`."""
     entries = {entry.key: text(entry.value) for entry in tensor.external_data}
     location = Path(entries.get("location", ""))
@@ -70,7 +70,7 @@ def _locate(tensor: TensorProto, source: Path | None) -> tuple[Path, int] | None
 
 def absent_weights(model: onnx.ModelProto, source: Path | None) -> list[str]:
     """The tensors whose external data cannot be had. `source` is the file that the model came from."""
-    return [text(t.name) for t in tensors_of(model) if _is_external(t) and not _locate(t, source)]
+    return [text(t.name) for t in tensors_of(model) if _is_external(t) and not locate(t, source)]
 
 
 def stand_in_warnings(absent: list[str]) -> list[str]:
@@ -91,7 +91,7 @@ def stand_in(tensor: TensorProto) -> bytes:
 def _data(tensor: TensorProto, source: Path | None) -> bytes:
     if not _is_external(tensor):
         return tensor.raw_data
-    if not (found := _locate(tensor, source)):
+    if not (found := locate(tensor, source)):
         return stand_in(tensor)
     with found[0].open("rb") as file:
         file.seek(found[1])

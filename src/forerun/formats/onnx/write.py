@@ -44,7 +44,7 @@ class Writer:
         self, feeds: Sequence[str] | None = None, fetches: Sequence[str] | None = None
     ) -> onnx.ModelProto:
         """With all its weights inside, so it cannot be serialised past 2 GB."""
-        model = self._build(feeds, fetches)
+        model = self.build(feeds, fetches)
         weights.load_weights(model, self._source)
         return model
 
@@ -52,7 +52,7 @@ class Writer:
         self, path: Path, feeds: Sequence[str] | None = None, fetches: Sequence[str] | None = None
     ) -> list[str]:
         """Returns warnings. Weights past 2 GB go to PATH.data."""
-        model = self._build(feeds, fetches)
+        model = self.build(feeds, fetches)
         absent = weights.absent_weights(model, self._source)
         with about(path):
             weights.save(model, path, self._source)
@@ -61,11 +61,16 @@ class Writer:
     @cached_property
     def own_file(self) -> Path | None:
         """The model's file, if it has all its weights, names all its nodes, and is what would be written."""
-        model, (fed, wanted) = self._model, self._ends(None, None)
-        if not model or not model.path or self._rewritten or self.reordered:
+        return None if self.reordered else self.same_file
+
+    @cached_property
+    def same_file(self) -> Path | None:
+        """As `own_file`, whatever the order of the nodes."""
+        model, (fed, wanted) = self._model, self.ends(None, None)
+        if not model or not model.path or self._rewritten:
             return None
         main, nodes = model.outline.main, model.proto.graph.node
-        read = {tensor for unit in self._needed(fed, wanted)[0] for tensor in unit.reads}
+        read = {tensor for unit in self.needed(fed, wanted)[0] for tensor in unit.reads}
         if set(wanted) != set(main.outputs) or set(fed) != set(main.inputs) or not read.issuperset(fed):
             return None
         named = all(text(nodes[u.index].name) == u.name for u in self.units if u.index is not None)
@@ -73,10 +78,10 @@ class Writer:
 
     @cached_property
     def reordered(self) -> bool:
-        """Whether the graph has the model's nodes in another order."""
+        """Whether the graph's order counts: it is not the model's, or it is to be kept."""
         place = {step: i for i, step in enumerate(self._model.outline.main.steps)} if self._model else {}
         places = [place[unit.step] for unit in self.units if unit.step]
-        return places != sorted(places)
+        return self._workload.keeps_order or places != sorted(places)
 
     @cached_property
     def _rewritten(self) -> bool:
@@ -96,9 +101,10 @@ class Writer:
                 return onnx.ModelProto.FromString(self._source.read_bytes())
         return self._model.proto if self._model else onnx.ModelProto(ir_version=_IR_VERSION)
 
-    def _ends(
+    def ends(
         self, feeds: Sequence[str] | None, fetches: Sequence[str] | None
     ) -> tuple[list[str], list[str]]:
+        """The tensors that are fed and that are wanted, by the names that the file has for them."""
         graph, workload = self._graph, self._workload
         fed = [unit.writes[0] for unit in self.units if isinstance(unit.nodes[0].op.work, Input)]
         given = [name for name in workload.feeds if name not in fed] if feeds is None else feeds
@@ -110,7 +116,7 @@ class Writer:
             wanted += graph.node_at(port.node).outputs if port.port == CONTROL else [graph.tensor_name(port)]
         return list(dict.fromkeys(fed)), list(dict.fromkeys(wanted))
 
-    def _needed(self, fed: Collection[str], wanted: Sequence[str]) -> tuple[list[Unit], set[str]]:
+    def needed(self, fed: Collection[str], wanted: Sequence[str]) -> tuple[list[Unit], set[str]]:
         """The units to write, in order, and all tensors that they read or that are wanted."""
         units = list(self.units)
         made = {tensor for unit in units for tensor in unit.writes}
@@ -136,10 +142,11 @@ class Writer:
             )
         return [units[index] for index in order.tolist()], tensors
 
-    def _build(self, feeds: Sequence[str] | None, fetches: Sequence[str] | None) -> onnx.ModelProto:
-        fed, wanted = self._ends(feeds, fetches)
+    def build(self, feeds: Sequence[str] | None, fetches: Sequence[str] | None) -> onnx.ModelProto:
+        """External data stays where it is, and is referred to as the model's own file refers to it."""
+        fed, wanted = self.ends(feeds, fetches)
         self._refuse_inner([*fed, *wanted])
-        units, tensors = self._needed(fed, wanted)
+        units, tensors = self.needed(fed, wanted)
         base = self._base
         model = onnx.ModelProto(
             ir_version=base.ir_version,
