@@ -17,7 +17,7 @@ from forerun import (
     ready_node_manager,
 )
 from tests.grappler.cases import MANAGERS, run_to_end, trace_of
-from tests.samples import RESNET, task, task_workload
+from tests.samples import RESNET, node, onnx_model, task, task_workload
 
 PAIR = Cluster([Device("cpu:0", kind="cpu"), Device("cpu:1", kind="cpu")])
 SEND, RECEIVE = "Send_split_1_from_cpu_0_to_cpu_1", "Recv_split_1_on_cpu_1"
@@ -113,6 +113,18 @@ def test_stepping_agrees_with_the_compiled_path(manager, rules):
         assert trace_of(scheduler.summary()) == trace_of(compiled)
         for name, device in compiled.devices.items():
             assert scheduler.peak_memory()[name] == device.peak_bytes - device.persistent_bytes
+
+
+@pytest.mark.parametrize(("static_shapes", "shape"), [(True, (1, None)), (False, (1, 6))])
+def test_shapes_from_a_real_run(static_shapes, shape):
+    nodes = [
+        node("Exp", "x", "positive"),
+        node("NonZero", "positive", "found"),
+        node("Cast", "found", "y", to=1),
+    ]
+    workload = forerun.load(onnx_model(nodes, {"x": [6]}, ["y"]), unknown_as_one=True)
+    scheduler = VirtualScheduler(workload, PAIR, static_shapes=static_shapes)
+    assert scheduler.node_states["found"].tensors[0].shape == shape
 
 
 class LargestName(ReadyNodeManager):
