@@ -35,7 +35,7 @@ def with_integer_kernels(workload: Workload) -> Workload:
     changed = fused | {node: replace(graph.op_at(node), work=Free()) for node in absorbed}
     op_index = graph.op_index.copy()
     op_index[list(changed)] = len(graph.ops) + np.arange(len(changed))
-    note = f"{len(fused):,} ops run as integer kernels, with the conversions around them; memory is counted as written"
+    note = f"{len(fused):,} ops run as integer kernels; memory is counted as the model is written"
     rewritten = replace(graph, ops=[*graph.ops, *changed.values()], op_index=op_index)
     return replace(workload, graph=rewritten, notes=(*workload.notes, note))
 

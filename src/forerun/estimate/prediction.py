@@ -11,8 +11,9 @@ from forerun.costs.model import Costs
 from forerun.costs.prices import BASES
 from forerun.errors import InputError, some_of, suggest
 from forerun.estimate import cost_graph as graph_costs
-from forerun.estimate import shares
+from forerun.estimate import shares, what_if
 from forerun.estimate.devices import device_results, link_results
+from forerun.estimate.displayable import Displayable
 from forerun.estimate.language_answer import LanguageAnswer
 from forerun.estimate.nodes import node_results
 from forerun.estimate.outcome import BOUNDS, Outcome
@@ -25,12 +26,13 @@ _KEYS = (
     *("model", "cost_model", "policy", "latency_ns", "latency_range_ns", "interval_ns", "fits"),
     *("ops", "flops", "matrix_flops", "parameters", "parameter_bytes"),
     *("inaccurate", "ops_with_unknown_shapes", "unknown_ops", "warnings", "notes"),
-    *("share_by_basis", "share_by_bound", "op_types", "layers", "devices", "links", "critical_path", "nodes"),
+    *("share_by_basis", "share_by_bound", "op_types", "layers", "what_would_help"),
+    *("devices", "links", "critical_path", "nodes"),
 )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Prediction:
+class Prediction(Displayable):
     """Made by an estimator. Details are worked out when first asked for, so that a search pays for none."""
 
     model: str
@@ -134,6 +136,11 @@ class Prediction:
     @cached_property
     def layers(self) -> list[Share]:
         return shares.by_layer(self._outcome)
+
+    @cached_property
+    def what_would_help(self) -> list[what_if.WhatIf]:
+        """Changes such as twice the bandwidth, each simulated again. Largest saving first."""
+        return what_if.what_would_help(self._outcome, self.policy, self.op_types)
 
     @cached_property
     def devices(self) -> dict[str, DeviceResult]:

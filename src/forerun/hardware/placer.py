@@ -23,17 +23,17 @@ class Placer:
         return sorted(range(len(devices)), key=lambda index: index in cpus)
 
     def matching(self, request: str) -> Sequence[int]:
-        """The devices that satisfy a node's request."""
-        if found := self.cluster.matching(request):
-            return found
-        # TensorFlow writes /job:localhost/device:GPU:1. Its files name devices of the machine that
-        # saved them, so a request that cannot be met is no error.
-        if request.startswith("/") or request.partition(":")[0] in ("CPU", "GPU"):
-            if found := self.cluster.matching(request.rpartition("/")[2].removeprefix("device:")):
-                return found
-            self.warnings.append(f'the cluster has no "{request}", so its nodes are on the default device')
-            return self.preference()
-        raise InputError(f'unknown device "{request}"{suggest(request, self.cluster.names)}')
+        """The devices that satisfy a node's request. TensorFlow writes /job:localhost/device:GPU:1."""
+        short = request.rpartition("/")[2].removeprefix("device:").removesuffix(":*")
+        return self.cluster.matching(request) or self.cluster.matching(short)
+
+    def _unmet(self, graph: Graph, node: int, request: str) -> Sequence[int]:
+        """TensorFlow's files name devices of the machine that saved them, so there it is no error."""
+        if graph.op_at(node).domain != "tensorflow":
+            hint = suggest(request, self.cluster.names)
+            raise InputError(f'"{graph.names[node]}" asks for an unknown device "{request}"{hint} (see --on)')
+        self.warnings.append(f'the cluster has no "{request}", so its nodes are on the default device')
+        return self.preference()
 
     def allowed(self, graph: Graph, can_run: Flags) -> Flags:
         """Where each node may go, by [node, device], given its request, its group and `can_run`."""
@@ -42,11 +42,9 @@ class Placer:
         for index in np.flatnonzero(np.bincount(graph.device_index)).tolist():
             if request := graph.device_names[index]:
                 asked[index] = False
-                try:
-                    asked[index, list(self.matching(request))] = True
-                except InputError as error:
-                    node = graph.names[int((graph.device_index == index).argmax())]
-                    raise InputError(f'"{node}" asks for an {error} (--on sets the devices)') from None
+                found = self.matching(request)
+                found = found or self._unmet(graph, int((graph.device_index == index).argmax()), request)
+                asked[index, list(found)] = True
         allowed: Flags = asked[graph.device_index] & can_run
         for node in np.flatnonzero(~allowed.any(axis=1))[:1].tolist():
             where = graph.device_names[graph.device_index[node]] or some_of(self.cluster.names)

@@ -13,6 +13,8 @@ def load_cluster(on: Target = "local", *, threads: int | None = None) -> Cluster
     """`on` is "local", a catalogue name, a count of them such as "4xl4", or the path of a cluster file."""
     if isinstance(on, Cluster | Device):
         return on if isinstance(on, Cluster) else Cluster([on])
+    if not isinstance(on, str | PathLike):
+        raise InputError(f"a target is a name, a path, a Device or a Cluster, not a {type(on).__name__}")
     if (
         isinstance(on, str)
         and not on.lower().endswith(".toml")

@@ -39,7 +39,7 @@ def running_nodes(graph: Graph) -> Flags:
         return ~stored
     foldable = per_op(graph, lambda op: not op.stateful and not isinstance(op.work, Input | Given))
     constant = stored & foldable
-    # A runtime learns the shapes of its inputs anew in each run, so a mask or table built from one is real work.
+    # A runtime learns its inputs' shapes anew in each run, so a mask or table built from one is real work.
     from_shape = constant & per_op(graph, lambda op: isinstance(op.work, Constant) and bool(op.inputs))
     large = per_op(graph, lambda op: any(spec.bytes > _IMMEDIATE_BYTES for spec in op.outputs))
     _fold(graph.input_start, graph.input_node, graph.input_port, foldable, large, constant, from_shape)
