@@ -21,6 +21,7 @@ VALUE_FIELDS = {
     "float64": "double_val",
 }
 """The types whose contents are followed, and where a TensorProto lists them."""
+_SHORT_FIELDS = {"string": "s", "int": "i", "float": "f", "bool": "b"}
 
 
 def shape_of(message: Any) -> Shape | None:
@@ -39,6 +40,16 @@ def contents(tensor: Any, spec: TensorSpec) -> Array | None:
         return np.frombuffer(packed, spec.dtype).reshape(spec.dims) if len(packed) == spec.bytes else None
     listed = list(getattr(tensor, VALUE_FIELDS[spec.dtype]))[: spec.size] or [0]
     return np.array(listed + listed[-1:] * spec.size, spec.dtype)[: spec.size].reshape(spec.dims)
+
+
+def has_type(attribute: Any, declared: str) -> bool:
+    """`declared` is as an op's definition spells it, such as "int" or "list(shape)"."""
+    item_type = declared.removeprefix("list(").removesuffix(")")
+    field = _SHORT_FIELDS.get(item_type, item_type)
+    if item_type == declared:
+        return bool(attribute.WhichOneof("value") == field)
+    listed = all(kind.name == field for kind, _ in attribute.list.ListFields())
+    return listed and attribute.WhichOneof("value") in ("list", None)
 
 
 def plain(attribute: Any) -> Any:

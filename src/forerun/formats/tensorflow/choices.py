@@ -76,7 +76,8 @@ def branch_remark(node: int, subject: str, taken: bool, *, assumed: bool, given:
     def text(name: str) -> str:
         statement = f'conditional "{name}" takes its {BRANCH_NAMES[taken]} branch'
         if assumed:
-            return f"{statement} (the costlier) by assumption; set it with {flag('branch', name, 'then')} or =else"
+            how = f"{flag('branch', name, 'then')} or =else"
+            return f"{statement} (the costlier) by assumption; set it with {how}"
         return statement + (", as given" if given else "")
 
     return Remark(node, subject, text, assumed)

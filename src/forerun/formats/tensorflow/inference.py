@@ -82,9 +82,7 @@ class Inference:
         blank = [TensorSpec(None, fallback if dtype == "unknown" else dtype) for dtype in kind.dtypes]
         op = _op(kind, inputs, blank, partial_values=True)
         specs = shape_rule.apply(op) or blank
-        if len(specs) < len(blank):
-            raise InputError(f"{kind.type} has {len(specs)} output(s) by its rule, and {len(blank)} here")
-        specs = specs[: len(blank)]
+        specs = [*specs[: len(blank)], *blank[len(specs) :]]
         op = replace(op, outputs=tuple(specs))
         values = evaluate(op, inputs)
         constant = kind.type in kinds.VARIABLES or (not op.stateful and all(f.constant for f in inputs))
@@ -109,7 +107,6 @@ class Inference:
             outputs = [
                 replace(fact, spec=TensorSpec(refined(fact.spec.shape, shape), fact.spec.dtype))
                 for fact, shape in zip(outputs, declared, strict=True)
-                if shape is None or isinstance(shape, tuple)
             ]
         scratch = SCRATCH_OUTPUTS.get(kind.type)
         if scratch and not self._as_declared:

@@ -51,8 +51,8 @@ def bind_inputs(
     elif batch is not None and not batched:
         warnings.append(f"{flag('dim', BATCH, batch)} has no effect, as no input's first dimension is open")
     if batch is None and not bindings.unknown_as_one:
-        batch = 1
-        if any(helpful[node] and node not in given for node in batched):
+        batch, batched = 1, [node for node in batched if helpful[node] and node not in given]
+        if batched:
             warnings.append(f'dimension "{BATCH}" is taken as 1; set it with {flag("dim", BATCH, "N")}')
     shapes = {node: (batch, *(declared[node] or ())[1:]) for node in batched if batch is not None} | dict(
         given

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from forerun.errors import InputError
 from forerun.formats.tensorflow import wire
-from forerun.formats.tensorflow.attributes import Array, contents, plain, spec_of
+from forerun.formats.tensorflow.attributes import Array, contents, has_type, plain, spec_of
 from forerun.formats.tensorflow.protos import AttrValue, NodeDef
 from forerun.formats.tensorflow.signatures import Signature, signature
 from forerun.graph.tensor import TensorSpec
@@ -25,6 +26,11 @@ SWITCHES, MERGES, ENTERS, EXITS, NEXT_ITERATIONS, IDENTITIES = (
     for name in ("Switch", "Merge", "Enter", "Exit", "NextIteration", "Identity")
 )
 
+_ANNOTATION_TYPES = {
+    "_output_shapes": "list(shape)",
+    "_execution_count": "int",
+    "_output_slot_vector": "list(int)",
+}
 _LARGE_NODE_BYTES = 8 * wire.SMALL_TENSOR_BYTES
 
 
@@ -53,7 +59,11 @@ def decode(data: wire.Bytes, function_signature: Callable[[str], Signature | Non
     function = function_signature(op_type)
     known = function or signature(op_type)
     attributes = dict(known.defaults if known else {})
-    attributes.update((key, plain(given[key])) for key in sorted(given))
+    for key in sorted(given):
+        declared = (known and known.attribute_types.get(key)) or _ANNOTATION_TYPES.get(key)
+        if declared and not has_type(given[key], declared):
+            raise InputError(f'its attribute "{key}" must be of the type {declared}')
+        attributes[key] = plain(given[key])
     for key in wire.IDENTIFYING_ATTRIBUTES:
         attributes.pop(key, None)
     if op_type in CONSTANTS and "value" in given:

@@ -19,7 +19,6 @@ def traced(source: Any) -> tuple[str, bytes, Entry]:
     name = getattr(source, "name", None) or getattr(source, "__name__", "function")
     if isinstance(source, str | PathLike):
         name, source = Path(source).name, _load_keras(Path(source))
-    tf = _tensorflow()
     try:
         if not hasattr(source, "graph") and not hasattr(source, "get_concrete_function"):
             source = _trace_keras(source)
@@ -29,12 +28,8 @@ def traced(source: Any) -> tuple[str, bytes, Entry]:
         raise
     except Exception as error:  # the model's own code runs here, and may raise anything
         raise InputError(f"TensorFlow cannot trace {name}: {_gist(error)}") from error
-    captured = {inner.op.name: outer for outer, inner in source.graph.captures}
-    graph = source.graph.as_graph_def(add_shapes=True)
-    handles = {id(variable.handle): variable for variable in source.variables}
-    for node in graph.node:
-        if node.name in captured:
-            _stand_in_for_capture(tf, node, captured[node.name], handles.get(id(captured[node.name])))
+    graph = self_contained(source)
+    captured = {inner.op.name for _, inner in source.graph.captures}
     inputs = {tensor.op.name: tensor.name for tensor in source.inputs if tensor.op.name not in captured}
     # A function's effects, such as the updates of a training step, run whether or not a result needs them.
     outputs = [
@@ -111,19 +106,28 @@ def _concrete(function: Any) -> Any:
         ) from None
 
 
-def _stand_in_for_capture(tf: Any, node: Any, tensor: Any, variable: Any) -> None:
-    """What a function captures arrives as a placeholder. It is in truth a variable or a literal."""
-    if variable is not None:
-        node.op = "VarHandleOp"
-        node.attr.clear()
-        node.attr["dtype"].type = variable.dtype.as_datatype_enum
-        node.attr["shape"].shape.CopyFrom(variable.shape.as_proto())
-        node.attr["shared_name"].s = node.name.encode()
-    elif tensor.dtype not in (tf.resource, tf.variant) and hasattr(tensor, "numpy"):
-        node.op = "Const"
-        node.attr.clear()
-        node.attr["dtype"].type = tensor.dtype.as_datatype_enum
-        node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(tensor.numpy()))
+def self_contained(function: Any) -> Any:
+    """A concrete function's GraphDef. What it captures arrives in placeholders, and becomes what it is."""
+    tf = _tensorflow()
+    captured = {inner.op.name: outer for outer, inner in function.graph.captures}
+    graph = function.graph.as_graph_def(add_shapes=True)
+    for node in graph.node:
+        if (tensor := captured.get(node.name)) is None or node.op != "Placeholder":
+            continue
+        # A handle describes its variable, even once the Python object is gone.
+        held = getattr(getattr(tensor, "_handle_data", None), "shape_and_type", ())
+        if tensor.dtype == tf.resource and held:
+            node.op = "VarHandleOp"
+            node.attr.clear()
+            node.attr["dtype"].type = held[0].dtype
+            node.attr["shape"].shape.CopyFrom(held[0].shape)
+            node.attr["shared_name"].s = node.name.encode()
+        elif tensor.dtype not in (tf.resource, tf.variant) and hasattr(tensor, "numpy"):
+            node.op = "Const"
+            node.attr.clear()
+            node.attr["dtype"].type = tensor.dtype.as_datatype_enum
+            node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(tensor.numpy()))
+    return graph
 
 
 def _gist(error: BaseException) -> str:

@@ -92,9 +92,8 @@ class Library:
         table = [self._kind(data, nodes, node, names, exact=False) for node in first.tolist()]
         for edge in np.flatnonzero(nodes.input_node < 0)[:1].tolist():
             source = _text(data, nodes.input_span[edge])
-            reader = names[owners(nodes.input_start)[edge]]
             nearest = suggest(source.removeprefix("^"), names, or_list=False)
-            raise InputError(f'node "{reader}" reads "{source}", which names no node{nearest}')
+            raise InputError(f"{_reading(data, nodes, names, edge)}, which names no node{nearest}")
         if arguments is not None:
             _number_ports(data, nodes, table, kind_index)
         first, device_index = wire.distinct(nodes.device_hash)
@@ -113,7 +112,7 @@ class Library:
         outputs = np.diff(body.output_start)
         for edge in np.flatnonzero(body.input_port >= outputs[body.input_node])[:1].tolist():
             raise InputError(
-                f'node "{names[owners(body.input_start)[edge]]}" reads "{_text(data, nodes.input_span[edge])}", '
+                f"{_reading(data, nodes, names, edge)}, "
                 f"but that node has {outputs[body.input_node[edge]]} output(s)"
             )
         return in_order(self._with_deciding_floats(body, data, nodes))
@@ -132,7 +131,7 @@ class Library:
         return self._kinds[key]
 
     def _with_deciding_floats(self, body: Body, data: wire.Bytes, nodes: wire.Nodes) -> Body:
-        """Float literals count as alike whatever they hold, unless a size or a decision may follow from them."""
+        """Float literals count as alike whatever they hold, unless a size or decision may follow."""
         if not nodes.value_hash.any():
             return body
         decides = np.array(
@@ -160,6 +159,10 @@ def _scan(data: wire.Bytes, node_field: int) -> wire.Nodes:
 
 def _text(data: wire.Bytes, span: Int64s) -> str:
     return data[span[0] : span[1]].tobytes().decode()
+
+
+def _reading(data: wire.Bytes, nodes: wire.Nodes, names: list[str], edge: int) -> str:
+    return f'node "{names[owners(nodes.input_start)[edge]]}" reads "{_text(data, nodes.input_span[edge])}"'
 
 
 def _between(data: wire.Bytes, spans: Int64s, wanted: int) -> Iterator[wire.Bytes]:

@@ -43,6 +43,7 @@ class Signature:
     outputs: tuple[Argument, ...]
     defaults: Mapping[str, Any]
     stateful: bool
+    attribute_types: Mapping[str, str]
 
     @classmethod
     def of(cls, definition: Any) -> "Signature":
@@ -55,7 +56,8 @@ class Signature:
         )
         defaults = {a.name: plain(a.default_value) for a in definition.attr if a.HasField("default_value")}
         writes = any(argument.is_ref for argument in definition.input_arg)
-        return cls(inputs, outputs, defaults, definition.is_stateful or writes)
+        types = {a.name: a.type for a in definition.attr}
+        return cls(inputs, outputs, defaults, definition.is_stateful or writes, types)
 
     def output_dtypes(self, attributes: Mapping[str, Any]) -> tuple[str, ...]:
         return tuple(dtype for argument in self.outputs for dtype in argument.dtypes(attributes))
@@ -87,11 +89,11 @@ class Signature:
 
 
 @cache
-def _definitions() -> dict[str, Any]:
+def definitions() -> dict[str, Any]:
     return {definition.name: definition for definition in OpList.FromString(stored("ops")).op}
 
 
 @cache
 def signature(op_type: str) -> Signature | None:
-    definition = _definitions().get(op_type)
+    definition = definitions().get(op_type)
     return None if definition is None else Signature.of(definition)

@@ -68,7 +68,7 @@ def _of_file(path: Path) -> Parts:
 
 
 def _message_in(data: wire.Bytes) -> str:
-    """All three are saved as .pb. A SavedModel starts with a number, and a graph with a node that has an op."""
+    """All three are saved as .pb. A SavedModel starts with a number, and a graph with a node."""
     if data[0] == 1 << 3:
         return "SavedModel"
     number, content = next(wire.fields(data))
@@ -95,6 +95,8 @@ def _of_text(text: str) -> Parts:
         cause = re.sub(r"^\d+(:\d+)? : ('.*?': )?", "", str(error), flags=re.DOTALL)
         line = error.GetLine() or text.count("\n") + 1
         raise InputError(f"line {line}: not a {name} in text form: {' '.join(cause.split())[:200]}") from None
+    except (UnicodeError, OverflowError) as error:
+        raise InputError(f"not a {name} in text form: {error}") from None
     except RecursionError:
         raise InputError("its messages are nested too deep") from None
     return _READERS[name](np.frombuffer(message.SerializeToString(), np.uint8))

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +37,7 @@ class Side(NamedTuple):
 class Count(NamedTuple):
     trips: int
     assumed: bool = False
-    final: State = {}
+    final: State = MappingProxyType({})
     """The counters after the last trip."""
 
 

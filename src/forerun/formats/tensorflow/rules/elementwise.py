@@ -24,7 +24,8 @@ _BY_FLOPS = {
 }
 _FAKE_QUANTISERS = """QuantizeAndDequantizeV2 QuantizeAndDequantizeV3 QuantizeAndDequantizeV4
     FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel
-    FakeQuantWithMinMaxArgsGradient FakeQuantWithMinMaxVarsGradient FakeQuantWithMinMaxVarsPerChannelGradient"""
+    FakeQuantWithMinMaxArgsGradient FakeQuantWithMinMaxVarsGradient
+    FakeQuantWithMinMaxVarsPerChannelGradient"""
 _FLOPS = {op_type: flops for flops, op_types in _BY_FLOPS.items() for op_type in op_types.split()}
 _FLOPS |= dict.fromkeys(_FAKE_QUANTISERS.split(), QUANTIZE_FLOPS + DEQUANTIZE_FLOPS)
 _FLOPS |= {"QuantizeV2": QUANTIZE_FLOPS, "Dequantize": DEQUANTIZE_FLOPS}

@@ -1,9 +1,10 @@
 """Ops that do no arithmetic: views, copies, slices and look-ups."""
 
 from forerun.formats.counting import bytes_touching
+from forerun.formats.tensorflow import kinds
 from forerun.formats.tensorflow.rules.common import work
 from forerun.graph.op import Op
-from forerun.graph.work import Constant, Copy, Elementwise, Input, Transpose, View, Work
+from forerun.graph.work import Constant, Copy, Elementwise, Input, Transpose, Unknown, View, Work
 
 DESCRIBING = ("Shape", "ShapeN", "Size", "Rank", "VariableShape")
 
@@ -43,6 +44,12 @@ def views(op: Op) -> Work:
 def bookkeeping(op: Op) -> Work:
     """It runs, in its place among the others, and moves nothing."""
     return Copy(moved_bytes=0)
+
+
+@work(" ".join(kinds.CALLS | kinds.CONDITIONALS | kinds.CASES | kinds.LOOPS))
+def with_a_body(op: Op) -> Work:
+    """The work is the body's, which a reader inlines. Alone, such an op can only be guessed."""
+    return Unknown()
 
 
 @work("Cast _HostCast")

@@ -18,18 +18,18 @@ from forerun.formats.tensorflow.shapes.common import (
 from forerun.graph.op import Op
 from forerun.graph.tensor import Shape
 
-UNARY = """Abs Acos Acosh Angle Asin Asinh Atan Atanh BesselI0e BesselI1e Ceil ComplexAbs Conj Cos Cosh Digamma
+UNARY = """Abs Acos Acosh Angle Asin Asinh Atan Atanh BesselI0e BesselI1e Ceil ComplexAbs Conj Cos Cosh
     Erf Erfc Erfinv Exp Expm1 Floor Imag Inv Invert IsFinite IsInf IsNan Lgamma Log Log1p LogicalNot Ndtri Neg
     PopulationCount Real Reciprocal Relu Rint Round Rsqrt Sigmoid Sign Sin Sinh Softplus Sqrt Square Tan Tanh
     AsString StringToNumber StringLower StringUpper StringLength StringToHashBucketFast StringToHashBucket
     StringToHashBucketStrong StaticRegexReplace StaticRegexFullMatch RegexReplace Bucketize CheckNumerics
-    CheckNumericsV2"""
+    CheckNumericsV2 Digamma"""
 BINARY = """Add AddV2 Sub Mul MulNoNan Div DivNoNan RealDiv FloorDiv TruncateDiv Mod FloorMod TruncateMod Pow
     Maximum Minimum Atan2 Equal NotEqual Less LessEqual Greater GreaterEqual ApproximateEqual LogicalAnd
     LogicalOr BitwiseAnd BitwiseOr BitwiseXor LeftShift RightShift Complex Igamma Igammac Polygamma Zeta
     NextAfter SelectV2"""
-GRADIENTS = """ReluGrad Relu6Grad LeakyReluGrad EluGrad SeluGrad SoftplusGrad SoftsignGrad SigmoidGrad TanhGrad
-    SqrtGrad RsqrtGrad InvGrad ReciprocalGrad"""
+GRADIENTS = """ReluGrad Relu6Grad LeakyReluGrad EluGrad SeluGrad SoftplusGrad SoftsignGrad SigmoidGrad
+    TanhGrad SqrtGrad RsqrtGrad InvGrad ReciprocalGrad"""
 REDUCTIONS = "Sum Mean Max Min Prod All Any EuclideanNorm"
 UPDATE_FLOPS = {
     "GradientDescent": 2, "ProximalGradientDescent": 7, "Momentum": 4, "KerasMomentum": 4, "Adagrad": 6,

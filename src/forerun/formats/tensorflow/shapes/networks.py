@@ -28,6 +28,10 @@ SCRATCH_OUTPUTS = {
     "CudnnRNN": 3,
     "CudnnRNNV2": 3,
     "CudnnRNNV3": 3,
+    "_MklNativeFusedBatchNormV3": 5,
+    "_MklNativeFusedBatchNormEx": 5,
+    "_MklNativeMaxPool": 1,
+    "_MklNativeMaxPool3D": 1,
 }
 """From this port on, the outputs are a kernel's own notes, whose size TensorFlow does not state."""
 
@@ -149,7 +153,8 @@ def batch_norm_gradient(op: Op) -> list[Shape | None]:
 
 
 @shapes(
-    "ResizeBilinear ResizeNearestNeighbor ResizeBicubic ResizeArea ResizeNearestNeighborGrad ScaleAndTranslate"
+    """ResizeBilinear ResizeNearestNeighbor ResizeBicubic ResizeArea ResizeNearestNeighborGrad
+    ScaleAndTranslate"""
 )
 def resized(op: Op) -> Shape:
     batch, _, _, channels = dims(op, 0, 4)
