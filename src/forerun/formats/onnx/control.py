@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from forerun.errors import InputError, suggest
-from forerun.formats.onnx.dimensions import flag
+from forerun.formats.flags import flag
 from forerun.formats.onnx.facts import Fact
 from forerun.formats.onnx.inference import DEPENDS_ON_DATA
 from forerun.formats.onnx.loops import LOOP_KINDS, Loop

@@ -2,11 +2,11 @@
 
 import ast
 import operator
-import shlex
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
 
 from forerun.errors import InputError, some_of, suggest
+from forerun.formats.flags import check_extents, fits, flag, shape_flag
 from forerun.formats.onnx.outline import Outline
 from forerun.formats.onnx.tensors import Declared
 from forerun.graph.tensor import Shape, TensorSpec
@@ -20,24 +20,6 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Mod: operator.mod,
 }
 _UNDECLARED = Declared(None, "unknown")
-
-
-def flag(option: str, name: str, value: object) -> str:
-    """As it must be typed in a shell."""
-    return f"--{option} {shlex.quote(f'{name}={value}')}"
-
-
-def shape_flag(tensor: str, shape: Shape | None) -> str:
-    dims = "N,N,..." if shape is None else ",".join("N" if dim is None else str(dim) for dim in shape)
-    return flag("shape", tensor, dims)
-
-
-def fits(given: Sequence[int | None], shape: Sequence[int | str | None] | None) -> bool:
-    """Whether a given shape has the rank, and the fixed dimensions, of another."""
-    return shape is None or (
-        len(given) == len(shape)
-        and all(a == b for a, b in zip(given, shape, strict=True) if isinstance(b, int))
-    )
 
 
 class Dimensions:
@@ -55,11 +37,11 @@ class Dimensions:
                 known = suggest(name, self._of_inputs) or "; the model's inputs have no named dimensions"
                 raise InputError(f'no dimension is named "{name}"{known}')
         for name, value in bindings.dims.items():
-            _check_extents(flag("dim", name, value), [value])
+            check_extents(flag("dim", name, value), [value])
         for tensor, shape in bindings.shapes.items():
             if tensor not in outline.tensor_names:
                 raise InputError(f'no tensor is named "{tensor}"{suggest(tensor, outline.tensor_names)}')
-            _check_extents(shape_flag(tensor, tuple(shape)), shape)
+            check_extents(shape_flag(tensor, tuple(shape)), shape)
             if tensor in self._inputs:
                 self._learn(tensor, tuple(shape))
 
@@ -127,7 +109,7 @@ class Dimensions:
             value = _evaluate(expression, self._values)
         except ZeroDivisionError:
             value = -1
-        _check_extents(f'dimension "{name}"', [value])
+        check_extents(f'dimension "{name}"', [value])
         return value
 
     def _missing(self, name: str) -> list[str]:
@@ -148,11 +130,6 @@ class Dimensions:
             f'input "{first}"{others} has shape {self._inputs[first]}, with dimensions that have no value; '
             f"add {' '.join(dict.fromkeys(flags))}"
         )
-
-
-def _check_extents(what: str, extents: Sequence[int]) -> None:
-    if not all(0 <= extent < 2**63 for extent in extents):
-        raise InputError(f"{what} is out of range: a size is from 0 to 2^63 - 1")
 
 
 def _names_in(tensors: Collection[Declared]) -> dict[str, None]:

@@ -7,8 +7,9 @@ from pathlib import Path
 import onnx
 
 from forerun.errors import InputError, some_of, suggest
+from forerun.formats.flags import flag, shape_flag
 from forerun.formats.onnx.control import ControlWalk, check_choices
-from forerun.formats.onnx.dimensions import Dimensions, flag, shape_flag
+from forerun.formats.onnx.dimensions import Dimensions
 from forerun.formats.onnx.outline import Outline
 from forerun.formats.onnx.parse import parse
 from forerun.formats.onnx.roles import Roles, find_roles

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from forerun.errors import InputError
-from forerun.formats.onnx.dimensions import flag
+from forerun.formats.flags import flag
 from forerun.formats.onnx.facts import Fact, common_spec
 from forerun.formats.onnx.loops import NO_LIMIT, Loop
 from forerun.formats.onnx.outline import Step

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from forerun.errors import InputError
-from forerun.formats.onnx.dimensions import Dimensions, fits, shape_flag
+from forerun.formats.flags import fits, shape_flag
+from forerun.formats.onnx.dimensions import Dimensions
 from forerun.formats.onnx.facts import Fact
 from forerun.formats.onnx.inference import (
     NO_RULE,

@@ -4,14 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from forerun.formats.onnx.rules.common import (
-    MICROSOFT,
-    bytes_touching,
-    from_axis,
-    given,
-    known_integer,
-    product_dtype,
-)
+from forerun.formats.counting import bytes_touching, from_axis, product_dtype
+from forerun.formats.onnx.rules.common import MICROSOFT, given, known_integer
 from forerun.formats.onnx.rules.elementwise import ROTARY_FLOPS
 from forerun.graph.op import Op
 from forerun.graph.registry import work_rule

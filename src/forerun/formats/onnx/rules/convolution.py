@@ -3,16 +3,9 @@
 from dataclasses import replace
 from math import prod
 
-from forerun.formats.onnx.rules.common import (
-    BLOCKED,
-    MICROSOFT,
-    channels_and_grid,
-    given,
-    is_channels_last,
-    product_dtype,
-)
-from forerun.formats.onnx.rules.elementwise import QUANTIZE_FLOPS, activation_flops
-from forerun.formats.onnx.rules.sampling import BILINEAR_FLOPS
+from forerun.formats.counting import BILINEAR_FLOPS, QUANTIZE_FLOPS, channels_and_grid, product_dtype
+from forerun.formats.onnx.rules.common import BLOCKED, MICROSOFT, given, is_channels_last
+from forerun.formats.onnx.rules.elementwise import activation_flops
 from forerun.graph.op import Op
 from forerun.graph.registry import work_rule
 from forerun.graph.work import Convolution, Work

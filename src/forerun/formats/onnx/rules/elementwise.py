@@ -1,15 +1,18 @@
 """Ops that treat each element alone. A fused one counts what its usual spelled-out form counts."""
 
-from forerun.formats.onnx.rules.common import MICROSOFT, bytes_touching, given, known_integer
+from forerun.formats.counting import (
+    DEQUANTIZE_FLOPS,
+    GELU_FLOPS,
+    QUANTIZE_FLOPS,
+    TANH_GELU_FLOPS,
+    bytes_touching,
+)
+from forerun.formats.onnx.rules.common import MICROSOFT, given, known_integer
 from forerun.graph.op import Op
 from forerun.graph.registry import work_rule
 from forerun.graph.work import Elementwise, View, Work
 
-GELU_FLOPS = 5  # scale, erf, add, and two multiplications
-TANH_GELU_FLOPS = 8  # cube, scale, add, scale, tanh, add, and two multiplications
 ROTARY_FLOPS = 3  # two multiplications and an addition
-QUANTIZE_FLOPS = 3  # divide, round, shift
-DEQUANTIZE_FLOPS = 2  # shift, multiply
 DYNAMIC_QUANTIZE_FLOPS = 2 + QUANTIZE_FLOPS  # the least and the greatest come first
 DROPOUT_FLOPS = 3  # draw, compare, scale
 

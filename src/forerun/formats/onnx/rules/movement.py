@@ -1,7 +1,7 @@
 """Ops that do no arithmetic: views, copies, slices and look-ups."""
 
-from forerun.formats.onnx.rules.common import BLOCKED, MICROSOFT, bytes_touching, given
-from forerun.formats.onnx.rules.elementwise import DEQUANTIZE_FLOPS
+from forerun.formats.counting import DEQUANTIZE_FLOPS, bytes_touching
+from forerun.formats.onnx.rules.common import BLOCKED, MICROSOFT, given
 from forerun.graph.op import Op
 from forerun.graph.registry import work_rule
 from forerun.graph.tensor import BITS

@@ -2,28 +2,32 @@
 
 from math import prod
 
-from forerun.formats.onnx.rules.common import MICROSOFT, along_axis, bytes_touching, from_axis, given
+from forerun.formats.counting import (
+    AFFINE_FLOPS,
+    RMS_FLOPS,
+    STANDARDISE_FLOPS,
+    along_axis,
+    bytes_touching,
+    from_axis,
+)
+from forerun.formats.onnx.rules.common import MICROSOFT, given
 from forerun.formats.onnx.rules.elementwise import activation_flops
 from forerun.graph.op import Op
 from forerun.graph.registry import work_rule
 from forerun.graph.work import Elementwise, Reduction, Work
 
-RMS_FLOPS = 3  # square, mean, divide
-_STANDARDISE_FLOPS = 2 + RMS_FLOPS  # the mean is taken and subtracted first
-_AFFINE_FLOPS = 2  # scale, shift
-
 
 @work_rule("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 def layer_norm(op: Op) -> Work:
     """Over all axes from `axis` on, then the scale and the bias."""
-    flops = _STANDARDISE_FLOPS if op.type == "LayerNormalization" else RMS_FLOPS
+    flops = STANDARDISE_FLOPS if op.type == "LayerNormalization" else RMS_FLOPS
     return Reduction(*from_axis(op.input(0), op.attribute("axis", -1)), flops + given(op, 1, 2))
 
 
 @work_rule("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain=MICROSOFT)
 def skip_layer_norm(op: Op) -> Work:
     """Each further input (residual, scale, biases) is one more step."""
-    flops = _STANDARDISE_FLOPS if op.type == "SkipLayerNormalization" else RMS_FLOPS
+    flops = STANDARDISE_FLOPS if op.type == "SkipLayerNormalization" else RMS_FLOPS
     return Reduction(*from_axis(op.input(0), -1), flops + given(op, 1, 2, 3, 4))
 
 
@@ -39,7 +43,7 @@ def gated_rms_norm(op: Op) -> Work:
 def embed_layer_norm(op: Op) -> Work:
     """A row of each of two or three tables is looked up, and their sum is normalised."""
     tables, y = (2, 3, 4), op.outputs[0]
-    flops = given(op, *tables) - 1 + _STANDARDISE_FLOPS + _AFFINE_FLOPS
+    flops = given(op, *tables) - 1 + STANDARDISE_FLOPS + AFFINE_FLOPS
     return Reduction(*from_axis(y, -1), flops, moved_bytes=bytes_touching(op, dict.fromkeys(tables, y.size)))
 
 
@@ -48,15 +52,15 @@ def batch_norm(op: Op) -> Work:
     """Stored statistics fold into a scale and a shift. Training, which has more outputs, takes new ones."""
     x = op.input(0)
     if not op.attribute("training_mode") and not any(statistic.size for statistic in op.outputs[1:]):
-        return Elementwise(x.size, _AFFINE_FLOPS)
+        return Elementwise(x.size, AFFINE_FLOPS)
     per_channel, channels = along_axis(x, 1)
-    return Reduction(channels, per_channel, _STANDARDISE_FLOPS + _AFFINE_FLOPS)
+    return Reduction(channels, per_channel, STANDARDISE_FLOPS + AFFINE_FLOPS)
 
 
 @work_rule("InstanceNormalization")
 def instance_norm(op: Op) -> Work:
     """Over the grid of each channel."""
-    return Reduction(*from_axis(op.input(0), 2), _STANDARDISE_FLOPS + _AFFINE_FLOPS)
+    return Reduction(*from_axis(op.input(0), 2), STANDARDISE_FLOPS + AFFINE_FLOPS)
 
 
 @work_rule("GroupNormalization")
@@ -66,7 +70,7 @@ def group_norm(op: Op) -> Work:
     batch, per_sample = from_axis(op.input(0), 1)
     groups = op.attribute("num_groups") or op.attributes["groups"]
     fused = given(op, 3, 4) + (activation_flops("silu") if op.attribute("activation") else 0)
-    return Reduction(batch * groups, per_sample // groups, _STANDARDISE_FLOPS + _AFFINE_FLOPS + fused)
+    return Reduction(batch * groups, per_sample // groups, STANDARDISE_FLOPS + AFFINE_FLOPS + fused)
 
 
 @work_rule("MeanVarianceNormalization")
@@ -74,7 +78,7 @@ def mean_variance_norm(op: Op) -> Work:
     """Over `axes`, with no scale or shift."""
     x = op.input(0)
     width = prod(x.dims[axis] for axis in op.attribute("axes", (0, *range(2, len(x.dims)))))
-    return Reduction(x.size // max(width, 1), width, _STANDARDISE_FLOPS)
+    return Reduction(x.size // max(width, 1), width, STANDARDISE_FLOPS)
 
 
 @work_rule("LpNormalization")

@@ -4,14 +4,16 @@ from dataclasses import replace
 from itertools import zip_longest
 from math import prod
 
-from forerun.formats.onnx.rules.common import MICROSOFT, bytes_touching, from_axis, given, product_dtype
-from forerun.formats.onnx.rules.elementwise import (
-    DYNAMIC_QUANTIZE_FLOPS,
+from forerun.formats.counting import (
     QUANTIZE_FLOPS,
+    RMS_FLOPS,
     TANH_GELU_FLOPS,
-    activation_flops,
+    bytes_touching,
+    from_axis,
+    product_dtype,
 )
-from forerun.formats.onnx.rules.normalization import RMS_FLOPS
+from forerun.formats.onnx.rules.common import MICROSOFT, given
+from forerun.formats.onnx.rules.elementwise import DYNAMIC_QUANTIZE_FLOPS, activation_flops
 from forerun.graph.op import Op
 from forerun.graph.registry import work_rule
 from forerun.graph.tensor import BITS

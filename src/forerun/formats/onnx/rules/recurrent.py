@@ -1,6 +1,7 @@
 """Recurrent layers."""
 
-from forerun.formats.onnx.rules.common import MICROSOFT, from_axis, given
+from forerun.formats.counting import from_axis
+from forerun.formats.onnx.rules.common import MICROSOFT, given
 from forerun.graph.op import Op
 from forerun.graph.registry import work_rule
 from forerun.graph.work import MatrixProduct, Recurrent, Work

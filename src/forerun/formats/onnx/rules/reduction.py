@@ -2,16 +2,19 @@
 
 from math import prod
 
-from forerun.formats.onnx.rules.common import (
-    BLOCKED,
-    MICROSOFT,
+from forerun.formats.counting import (
+    FFT_FLOPS,
     along_axis,
-    before_opset,
     bytes_touching,
     channels_and_grid,
     from_axis,
-    given,
     halvings,
+)
+from forerun.formats.onnx.rules.common import (
+    BLOCKED,
+    MICROSOFT,
+    before_opset,
+    given,
     is_channels_last,
     known_integer,
 )
@@ -19,7 +22,6 @@ from forerun.graph.op import Op
 from forerun.graph.registry import work_rule
 from forerun.graph.work import SOFTMAX_FLOPS, Elementwise, Fused, Reduction, Work
 
-_FFT_FLOPS = 5  # per point and level of a radix-2 transform
 _OVERLAP_FLOPS = 12  # intersection over union of two boxes, and its test
 _FLOPS_EACH = {
     **dict.fromkeys(("ReduceL1", "ReduceL2", "ReduceSumSquare", "GlobalLpPool", "LpPool"), 2),
@@ -129,7 +131,7 @@ def cross_entropy(op: Op) -> Work:
 
 
 def _transforms(count: int, points: int) -> Work:
-    return Reduction(count, points, _FFT_FLOPS * halvings(points))
+    return Reduction(count, points, FFT_FLOPS * halvings(points))
 
 
 @work_rule("DFT")

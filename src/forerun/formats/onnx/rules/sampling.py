@@ -2,12 +2,11 @@
 
 from math import prod
 
-from forerun.formats.onnx.rules.common import BLOCKED, MICROSOFT, bytes_touching
+from forerun.formats.counting import bytes_touching
+from forerun.formats.onnx.rules.common import BLOCKED, MICROSOFT
 from forerun.graph.op import Op
 from forerun.graph.registry import work_rule
 from forerun.graph.work import Copy, Elementwise, Reduction, Work
-
-BILINEAR_FLOPS = 8
 
 
 def _interpolate(op: Op, mode: str, axes: int, samples_each: int = 1) -> Work:

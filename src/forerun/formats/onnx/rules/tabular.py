@@ -1,6 +1,6 @@
 """The ai.onnx.ml ops whose work follows from shapes. Trees, whose work follows from data, stay guesses."""
 
-from forerun.formats.onnx.rules.common import bytes_touching, from_axis
+from forerun.formats.counting import bytes_touching, from_axis
 from forerun.graph.op import Op
 from forerun.graph.registry import work_rule
 from forerun.graph.work import Copy, Elementwise, Fused, MatrixProduct, Reduction, Work

@@ -2,7 +2,8 @@
 
 from math import prod
 
-from forerun.formats.onnx.rules.common import BLOCKED, channels_and_grid, is_channels_last
+from forerun.formats.counting import channels_and_grid
+from forerun.formats.onnx.rules.common import BLOCKED, is_channels_last
 from forerun.graph.op import Op
 from forerun.graph.work import Convolution
 from forerun.runtimes.calibration.calibrator import Kernel, segments
@@ -83,7 +84,7 @@ def _blocked(op: Op, work: Convolution) -> Kernel:
     }
     if pointwise:
         # Channel blocks lie a plane apart, so on some sizes they crowd into a few sets of the cache.
-        terms["aliased"] = multiply_adds * (plane % 128 == 0) * ramp(depth, 64)
+        terms["bytes aliased"] = multiply_adds * (plane % 128 == 0) * ramp(depth, 64)
         terms["partial sums"] = op.outputs[0].size * pieces_of(depth, 128)
         return Kernel("blocked pointwise convolution", terms)
     terms["partial sums"] = op.outputs[0].size * depth
