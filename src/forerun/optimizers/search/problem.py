@@ -18,6 +18,22 @@ class NoFitError(InputError):
 
 
 @dataclass(frozen=True, eq=False)
+class Rules:
+    """Ways in which a published throughput objective departs from the simulator's."""
+
+    sent_once: bool = False
+    """A blocking device pays for a tensor that it sends once, at its fastest link, however many read it."""
+    weights_only: bool = False
+    """Activations take no memory."""
+    precedence: Indices | None = None
+    """Rows of [earlier node, later node] that bind contiguous stages, in place of the edges."""
+
+    @property
+    def departs(self) -> bool:
+        return self.sent_once or self.weights_only or self.precedence is not None
+
+
+@dataclass(frozen=True, eq=False)
 class Problem:
     """Arrays are by node of the program. The memory goal changes the order alone."""
 
@@ -33,6 +49,7 @@ class Problem:
     """The start; by default the program's own."""
     contiguous: bool = True
     """For throughput: the devices form a line, and no edge points back along it."""
+    rules: Rules = Rules()
 
 
 class Progress(NamedTuple):

@@ -1,0 +1,1 @@
+"""The placement and order with the shortest makespan."""

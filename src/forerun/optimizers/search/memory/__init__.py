@@ -1,0 +1,1 @@
+"""The order with the lowest peak of memory."""

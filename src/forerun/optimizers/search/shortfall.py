@@ -1,0 +1,56 @@
+"""When nothing fits: what is short, and by how much."""
+
+import numpy as np
+
+from forerun.compiled import Indices, Int64s
+from forerun.optimizers.search.problem import NoFitError
+from forerun.optimizers.search.scoring import needed_bytes
+from forerun.optimizers.search.space import NO_LIMIT, Space
+from forerun.schedule.simulate import simulate
+from forerun.units import format_bytes
+
+
+def check_room(space: Space) -> None:
+    """Refuse at once what no search could fit."""
+    names, capacity = space.program.cluster.names, np.maximum(space.capacity, 0)
+    usable = space.allowed.any(axis=0)
+    weights, step = int(space.program.residents.bytes.sum()), int(space.step_bytes.max())
+    room = sum(capacity[usable].tolist())
+    if room < NO_LIMIT and weights + step > room:
+        where = f'"{names[usable.argmax()]}" has' if usable.sum() == 1 else f"the {usable.sum()} devices have"
+        raise NoFitError(
+            f"nothing fits: the model needs at least {_parts(weights, step)}, and {where} {format_bytes(room)}:"
+            f" short by {format_bytes(weights + step - room)}"
+        )
+    roomiest = np.where(space.allowed[space.leaders], capacity, -1).argmax(axis=1)
+    short = space.unit_bytes - capacity[roomiest]
+    if short[unit := int(short.argmax())] > 0:
+        others = np.count_nonzero(space.unit == unit) - 1
+        what = f'"{space.program.names[space.leaders[unit]]}"' + (" with its group" if others else "")
+        weights = int(space.unit_weight_bytes[unit])
+        raise NoFitError(
+            f"nothing fits: {what} needs at least {_parts(weights, int(space.unit_bytes[unit]) - weights)}, and the"
+            f' largest device that it may use, "{names[roomiest[unit]]}", has {format_bytes(capacity[roomiest[unit]])}:'
+            f" short by {format_bytes(short[unit])}"
+        )
+
+
+def explain_overflow(space: Space, placement: Indices, order: Int64s, *, proved: bool) -> NoFitError:
+    timeline = simulate(space.program, placement, order=order)
+    needed = needed_bytes(space, timeline)
+    short = needed - space.capacity
+    device, others = int(short.argmax()), int(np.count_nonzero(short > 0)) - 1
+    weights = int(timeline.persistent_bytes[device] + timeline.input_bytes[device])
+    return NoFitError(
+        f"{'nothing fits' if proved else 'found no plan that fits'}: the nearest needs"
+        f' {_parts(weights, int(needed[device]) - weights)} on "{space.program.cluster.names[device]}",'
+        f" which has {format_bytes(max(space.capacity[device], 0))}: short by {format_bytes(short[device])}"
+        + (f", and by {format_bytes(short[short > 0].sum())} on all devices together" if others else "")
+    )
+
+
+def _parts(weights: int, activations: int) -> str:
+    return (
+        f"{format_bytes(weights + activations)} (weights and inputs {format_bytes(weights)},"
+        f" activations {format_bytes(activations)})"
+    )

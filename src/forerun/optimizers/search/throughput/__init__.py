@@ -1,0 +1,1 @@
+"""The split whose busiest device or link has the least to do."""
