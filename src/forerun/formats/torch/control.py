@@ -1,0 +1,126 @@
+"""Inline higher-order ops: one branch of a conditional, the body of a loop once, and wrapped code."""
+
+from collections.abc import Mapping, Sequence
+
+from forerun.errors import InputError, suggest
+from forerun.formats.flags import flag
+from forerun.formats.torch.ops import OpMaker
+from forerun.formats.torch.outline import Body, Call, Meta, Outline, own_signature
+from forerun.formats.torch.sizes import evaluate
+from forerun.graph.workload import Bindings
+
+_WRAPPERS = (
+    *("wrap", "wrap_with_set_grad_enabled", "wrap_with_autocast", "invoke_subgraph", "invoke_quant"),
+    *("tag_activation_checkpoint", "wrap_activation_checkpoint", "strict_mode", "hints_wrapper"),
+)
+_STEPPED_OPERAND = {"scan": "2", "map_impl": "1"}
+_FLOPS_PER_BYTE = 10  # to say which of two branches is the costlier, with no device in sight
+
+
+class Inliner:
+    def __init__(self, bindings: Bindings, values: Mapping[str, int]) -> None:
+        self._bindings, self._values = bindings, values
+        self._calls: list[Call] = []
+        self._choices: dict[str, list[str]] = {"cond": [], "while_loop": []}
+        self.warnings: list[str] = []
+        self.notes: list[str] = []
+
+    def flatten(self, outline: Outline) -> Outline:
+        names = tuple(source.name for source in outline.sources)
+        outputs = self._inline(Body(names, outline.calls, outline.outputs), names, "", 1)
+        for op_type, given in (("cond", self._bindings.branches), ("while_loop", self._bindings.trips)):
+            for name in given.keys() - self._choices[op_type]:
+                raise InputError(
+                    f'no {op_type} that runs is named "{name}"{suggest(name, self._choices[op_type])}'
+                )
+        return Outline(outline.sources, self._calls, outputs)
+
+    def _inline(self, body: Body, arguments: Sequence[str], scope: str, repeats: int) -> tuple[str, ...]:
+        """Returns the body's results, by their names in the whole."""
+        if len(arguments) != len(body.inputs):
+            raise InputError(
+                f'"{scope[:-1]}" gives {len(arguments)} tensors to a body that takes another number'
+            )
+        names = dict(zip(body.inputs, arguments, strict=True))
+
+        def known(tensors: Sequence[str]) -> tuple[str, ...]:
+            for tensor in tensors:
+                if tensor not in names:
+                    raise InputError(f'"{scope}{tensor}" is read, but nothing makes it: the file is damaged')
+            return tuple(map(names.__getitem__, tensors))
+
+        for written in body.calls:
+            outputs = tuple(scope + tensor for tensor in written.outputs)
+            call = written._replace(
+                name=scope + written.name, inputs=known(written.inputs), outputs=outputs, repeats=repeats
+            )
+            names.update(zip(written.outputs, self._take(call), strict=False))
+        return known(body.outputs)
+
+    def _take(self, call: Call) -> tuple[str, ...]:
+        op_type = call.signature.type
+        if len(call.bodies) == 1 and op_type in _WRAPPERS:
+            return self._inline(call.bodies[0], call.inputs, f"{call.name}/", call.repeats)
+        if len(call.bodies) == 2 and op_type in self._choices:
+            self._choices[op_type].append(call.name)
+            (self._branch if op_type == "cond" else self._loop)(call)
+        elif len(call.bodies) == 1 and _STEPPED_OPERAND.get(op_type) in call.signature.operands:
+            self._scan(call)
+        else:
+            self._calls.append(call)
+        return call.outputs
+
+    def _branch(self, call: Call) -> None:
+        on_data = call.signature.operands[:1] == ("0",)
+        taken: int | None = self._bindings.branches.get(call.name)
+        if taken is None and not on_data:
+            taken = evaluate(dict(call.signature.attributes).get("0", "unknown"), self._values)
+        assumed = taken is None
+        if assumed:
+            taken = self._cost(call.bodies[0]) >= self._cost(call.bodies[1])
+        statement = f'cond "{call.name}" takes its {"then" if taken else "else"} branch'
+        if assumed:
+            how = flag("branch", call.name, "then")
+            self.warnings.append(f"{statement} (the costlier) by assumption; set it with {how} or =else")
+        else:
+            self.notes.append(statement)
+        results = self._inline(call.bodies[not taken], call.inputs[on_data:], f"{call.name}/", call.repeats)
+        self._join(call, "assumed" if assumed else "join", results, on_data)
+
+    def _loop(self, call: Call) -> None:
+        trips = self._bindings.trips.get(call.name)
+        if assumed := trips is None:
+            how = flag("trips", call.name, "N")
+            self.warnings.append(f'while_loop "{call.name}" is taken to run once; set its trips with {how}')
+        else:
+            self.notes.append(f'while_loop "{call.name}" runs {trips:,} times, as given')
+        trips = 1 if trips is None else trips
+        test, body = call.bodies
+        tested = self._inline(test, call.inputs, f"{call.name}/test/", call.repeats * (trips + 1))
+        results = call.inputs[: len(call.outputs)]
+        if trips:
+            results = self._inline(body, call.inputs, f"{call.name}/", call.repeats * trips)
+        self._join(call, "assumed" if assumed else "join", (*results, *tested))
+
+    def _scan(self, call: Call) -> None:
+        signature = call.signature
+        stepped = signature.inputs[signature.operands.index(_STEPPED_OPERAND[signature.type])]
+        trips = evaluate(stepped.sizes[0], self._values) if stepped.sizes else 1
+        results = self._inline(call.bodies[0], call.inputs, f"{call.name}/", call.repeats * (trips or 1))
+        self.notes.append(f'{signature.type} "{call.name}" runs {trips or 1:,} times')
+        self._join(call, "stack_trips", results)
+
+    def _join(self, call: Call, how: str, results: Sequence[str], conditions: int = 0) -> None:
+        outputs, inputs = call.signature.outputs, (*results, *call.inputs[:conditions])
+        metas = (*outputs, *[Meta("bool", ())] * len(inputs))[: len(inputs)]
+        self._calls.append(
+            call._replace(signature=own_signature(how, metas, outputs), inputs=inputs, bodies=())
+        )
+
+    def _cost(self, body: Body) -> int:
+        maker = OpMaker(self._values)
+        total = 0
+        for call in body.calls:
+            op = maker.op(call.signature)
+            total += sum(map(self._cost, call.bodies)) or op.work.flops + _FLOPS_PER_BYTE * op.bytes
+        return total

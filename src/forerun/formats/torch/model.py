@@ -1,0 +1,55 @@
+"""An exported program, read once and bound to concrete sizes any number of times."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from forerun.errors import InputError
+from forerun.formats.torch.archive import program_document
+from forerun.formats.torch.control import Inliner
+from forerun.formats.torch.dimensions import Dimensions
+from forerun.formats.torch.ops import OpMaker
+from forerun.formats.torch.parse import Program, parse
+from forerun.formats.torch.template import Template
+from forerun.graph.workload import Bindings, Workload
+
+
+def read(source: Any) -> "TorchModel":
+    """Read a `.pt2` file, or an `ExportedProgram`."""
+    if isinstance(source, Path):
+        return TorchModel(source.name, parse(program_document(source)), path=source)
+    from forerun.formats.torch.live import read_exported
+
+    return read_exported(source)
+
+
+@dataclass(frozen=True, eq=False)
+class TorchModel:
+    """What it was read from is kept for those who run it: a `path`, or else the `exported` program."""
+
+    name: str
+    program: Program = field(repr=False)
+    path: Path | None = None
+    exported: Any = field(default=None, repr=False)
+
+    def bind(self, bindings: Bindings) -> Workload:
+        if bindings.signature:
+            raise InputError(f"{self.name} has no signatures to choose from")
+        dimensions = Dimensions(self.program, bindings)
+        values = dimensions.complete()
+        inliner = Inliner(bindings, values)
+        template = Template(inliner.flatten(self.program.outline))
+        graph = template.bind(OpMaker(values))
+        for tensor in (*bindings.feeds, *bindings.fetches):
+            graph.port(tensor)  # refuses a name that is not there
+        return Workload(
+            graph,
+            feeds=tuple(dict.fromkeys((*template.feeds, *bindings.feeds))),
+            fetches=tuple(bindings.fetches) or template.fetches,
+            name=self.name,
+            warnings=(*self.program.warnings, *dimensions.warnings, *inliner.warnings),
+            notes=tuple(inliner.notes),
+            model=self,
+            bindings=bindings,
+            reuses=template.reuses,
+        )

@@ -1,0 +1,68 @@
+"""From a signature and the values of its symbols to an `Op` with its work."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+from forerun.formats.counting import bytes_touching
+from forerun.formats.torch import rules
+from forerun.formats.torch.outline import OWN, Meta, Signature
+from forerun.formats.torch.sizes import evaluate
+from forerun.graph.op import Op
+from forerun.graph.registry import with_work
+from forerun.graph.tensor import TensorSpec
+from forerun.graph.work import Free, Fused, View
+
+Strides = tuple[int | None, ...]
+
+
+class OpMaker:
+    """`dtypes` swaps element types, and `marks` are attributes for every op."""
+
+    def __init__(
+        self,
+        values: Mapping[str, int],
+        dtypes: Mapping[str, str] | None = None,
+        marks: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._values, self._dtypes, self._marks = values, dtypes or {}, marks or {}
+        self._bound: dict[Meta, tuple[TensorSpec, Strides]] = {}
+
+    def spec(self, meta: Meta) -> TensorSpec:
+        return self._bind(meta)[0]
+
+    def _bind(self, meta: Meta) -> tuple[TensorSpec, Strides]:
+        if (bound := self._bound.get(meta)) is None:
+            shape, strides = (tuple(evaluate(size, self._values) for size in sizes) for sizes in meta[1:])
+            bound = self._bound[meta] = TensorSpec(shape, self._dtypes.get(meta.dtype, meta.dtype)), strides
+        return bound
+
+    def op(self, signature: Signature, constant_inputs: frozenset[int] = frozenset()) -> Op:
+        bound = [self._bind(meta) for meta in signature.inputs]
+        layout = {"operands": signature.operands, "strides": tuple(strides for _, strides in bound)}
+        op = Op(
+            signature.type,
+            tuple(spec for spec, _ in bound),
+            tuple(map(self.spec, signature.outputs)),
+            domain=signature.domain,
+            attributes={**dict(signature.attributes), **layout, **self._marks},
+            constant_inputs=constant_inputs,
+            stateful=rules.has_effect(signature),
+            implicit=signature.domain == OWN and signature.type in rules.JOINTS,
+        )
+        if signature.parts:
+            works = (self.op(part).work for part in signature.parts)
+            parts = tuple(replace(work, moved_bytes=None) for work in works if not isinstance(work, Free))
+            op = replace(op, work=Fused(parts) if parts else View())
+        else:
+            op = with_work(op)
+        # An expanded tensor repeats its elements without storing them again.
+        stored = {
+            position: prod(extent for extent, step in zip(spec.dims, strides, strict=True) if step != 0)
+            for position, (spec, strides) in enumerate(bound)
+            if 0 in strides
+        }
+        if stored and op.work.moved_bytes is None and not isinstance(op.work, Free):
+            op = replace(op, work=replace(op.work, moved_bytes=bytes_touching(op, stored)))
+        return op

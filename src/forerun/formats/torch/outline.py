@@ -1,0 +1,81 @@
+"""A PyTorch program as plain records, with its sizes still open. Files and traces both come to this."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+ATEN = "aten"
+OWN = "forerun"
+"""The domain of calls that stand for no one op of PyTorch's."""
+
+Size = int | str
+"""A number, or an expression that `sizes.evaluate` reads."""
+
+Role = Literal["input", "parameter", "scales", "buffer", "cache", "optimizer"]
+
+
+class Meta(NamedTuple):
+    """Without strides, a tensor is contiguous."""
+
+    dtype: str
+    sizes: tuple[Size, ...]
+    strides: tuple[Size, ...] = ()
+
+
+class Signature(NamedTuple):
+    """All that the cost of a call depends on."""
+
+    domain: str
+    type: str
+    operands: tuple[str, ...]
+    """For each input, the name of the argument that holds it."""
+    inputs: tuple[Meta, ...]
+    outputs: tuple[Meta, ...]
+    attributes: tuple[tuple[str, Any], ...] = ()
+    parts: tuple["Signature", ...] = ()
+    """Of a fused kernel."""
+
+
+class Call(NamedTuple):
+    name: str
+    signature: Signature
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    layer: str = ""
+    group: str = ""
+    repeats: int = 1
+    bodies: tuple["Body", ...] = ()
+
+
+class Body(NamedTuple):
+    """A branch, the body of a loop, or code under a context manager. Its names are its own."""
+
+    inputs: tuple[str, ...]
+    calls: Sequence[Call]
+    outputs: tuple[str, ...]
+
+
+class Source(NamedTuple):
+    """A tensor that is there before the run."""
+
+    name: str
+    role: Role
+    meta: Meta
+
+
+class Outline(NamedTuple):
+    sources: Sequence[Source]
+    calls: Sequence[Call]
+    outputs: tuple[str, ...]
+
+
+def own_signature(
+    op_type: str, inputs: Sequence[Meta], outputs: Sequence[Meta] = (), **attributes: Any
+) -> Signature:
+    operands = ("tensors",) * len(inputs)
+    return Signature(OWN, op_type, operands, tuple(inputs), tuple(outputs), tuple(attributes.items()))
+
+
+def layer_of(module_path: str) -> str:
+    """Scopes are joined by "/", but the number of a layer stays with its list: "model/layers.3/mlp"."""
+    parts = module_path.split(".")
+    return "".join(f".{part}" if part.isdecimal() else f"/{part}" for part in parts)[1:]

@@ -1,0 +1,198 @@
+"""From the JSON of an exported program to an `Outline`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from forerun.errors import InputError
+from forerun.formats.torch.outline import (
+    ATEN,
+    Body,
+    Call,
+    Meta,
+    Outline,
+    Role,
+    Signature,
+    Size,
+    Source,
+    layer_of,
+)
+from forerun.graph.graph import check_node_count
+
+SCHEMA = (8, 20)
+"""The newest that forerun is tested with. A new minor version adds fields; a new major one changes them."""
+_OLDEST_MAJOR = 7
+
+_DTYPES = dict(enumerate("unknown uint8 int8 int16 int32 int64 float16 float32 float64".split()))
+_DTYPES |= dict(enumerate("float32 complex64 complex128 bool bfloat16".split(), 9))  # 9: two float16
+_DTYPES |= dict(
+    enumerate(
+        "uint16 float8e4m3fn float8e5m2 float8e4m3fnuz float8e5m2fnuz float8e8m0 uint32 uint64".split(), 28
+    )
+)
+_STORED: dict[str, Role] = {"parameter": "parameter", "buffer": "buffer", "tensor_constant": "buffer"}
+_PLAIN = ("as_int", "as_ints", "as_float", "as_floats", "as_string", "as_bool", "as_bools")
+
+Range = tuple[int | None, int | None]
+
+
+class Program(NamedTuple):
+    outline: Outline
+    ranges: Mapping[str, Range]
+    """By symbol."""
+    assertions: list[tuple[Size, str]]
+    """Conditions on sizes that the program checks as it runs, with their messages."""
+    warnings: list[str]
+
+
+def parse(document: Any) -> Program:
+    try:
+        version = int(document["schema_version"]["major"]), int(document["schema_version"]["minor"])
+    except (LookupError, TypeError, ValueError, OverflowError):
+        raise InputError("its program states no schema version, so torch.export did not write it") from None
+    written = "schema {}.{}".format(*version)
+    newer = f"it has {written}, and forerun knows {SCHEMA[0]}.{SCHEMA[1]}"
+    remedy = "upgrade forerun, or export it with torch 2.13"
+    if version[0] > SCHEMA[0]:
+        raise InputError(f"{newer}; {remedy}")
+    if version[0] < _OLDEST_MAJOR:
+        raise InputError(f"it has {written}, which is too old; export it again with torch 2.5 or later")
+    try:
+        program = _program(document)
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
+        cause = f"{newer}; {remedy}" if version > SCHEMA else "the file is damaged"
+        raise InputError(f"its program cannot be read ({type(error).__name__}: {error}): {cause}") from None
+    if version > SCHEMA:
+        program.warnings.append(f"the file is newer than forerun: {newer}, so what it adds is ignored")
+    return program
+
+
+def _program(document: Any) -> Program:
+    graph, signature = document["graph_module"]["graph"], document["graph_module"]["signature"]
+    reader = _GraphReader(graph, "")
+    sources = []
+    for entry in signature["input_specs"]:
+        ((kind, spec),) = entry.items()
+        if kind in _STORED:
+            name = spec["arg"]["name"]
+            reader.renamed[name] = path = _text(spec[f"{kind}_name"])
+            if path in graph["tensor_values"]:  # a node has that name
+                reader.renamed[name] = name
+            sources.append(Source(reader.renamed[name], _STORED[kind], reader.meta(name)))
+        elif kind == "user_input":
+            sources += [Source(name, "input", reader.meta(name)) for name in _tensors(spec["arg"])]
+    body = reader.body()
+    ranges = {
+        symbol: (_bound(limits["min_val"]), _bound(limits["max_val"]))
+        for symbol, limits in document["range_constraints"].items()
+    }
+    return Program(Outline(sources, body.calls, body.outputs), ranges, reader.assertions, [])
+
+
+class _GraphReader:
+    def __init__(self, graph: Any, layer: str) -> None:
+        check_node_count(len(graph["nodes"]))
+        self._graph, self._layer = graph, layer
+        self._metas: dict[str, Meta] = {}
+        self.renamed: dict[str, str] = {}
+        self.assertions: list[tuple[Size, str]] = []
+
+    def meta(self, tensor: str) -> Meta:
+        if tensor not in self._metas:
+            stated = self._graph["tensor_values"][tensor]
+            if stated["dtype"] not in _DTYPES:
+                raise InputError(
+                    f'"{tensor}" has element type {stated["dtype"]}, which needs a newer forerun'
+                )
+            sizes, strides = (tuple(map(_size, stated[key])) for key in ("sizes", "strides"))
+            self._metas[tensor] = Meta(
+                _DTYPES[stated["dtype"]], sizes, strides * (len(strides) == len(sizes))
+            )
+        return self._metas[tensor]
+
+    def body(self) -> Body:
+        calls = [call for node in self._graph["nodes"] if (call := self._call(node))]
+        inputs, outputs = (
+            tuple(
+                self.renamed.get(name, name) for argument in self._graph[key] for name in _tensors(argument)
+            )
+            for key in ("inputs", "outputs")
+        )
+        return Body(inputs, calls, outputs)
+
+    def _call(self, node: Any) -> Call | None:
+        domain, _, rest = node["target"].removeprefix("torch.ops.").partition(".")
+        op_type = rest.partition(".")[0]
+        layer = _layer(node["metadata"].get("nn_module_stack", "")) or self._layer
+        operands: list[tuple[str, str]] = []
+        attributes: dict[str, Any] = {}
+        bodies = []
+        for position, argument in enumerate(node["inputs"]):
+            name = _text(argument["name"]) or str(position)
+            ((kind, value),) = argument["arg"].items()
+            if kind in _PLAIN:
+                attributes[name] = tuple(value) if isinstance(value, list) else value
+            elif kind == "as_sym_bool":
+                attributes[name] = self._condition(value)
+            elif kind == "as_graph":
+                bodies.append(_GraphReader(value["graph"], layer).body())
+            else:
+                operands += [(name, tensor) for tensor in _tensors(argument["arg"])]
+        outputs = tuple(tensor for output in node["outputs"] for tensor in _tensors(output))
+        if op_type == "_assert_scalar":
+            self.assertions.append((attributes["self"], str(attributes.get("assert_msg"))))
+        # What only checks or computes sizes is no kernel.
+        if not outputs and not bodies and (not operands or (domain == ATEN and not op_type.endswith("_"))):
+            return None
+        signature = Signature(
+            domain,
+            op_type,
+            tuple(name for name, _ in operands),
+            tuple(self.meta(tensor) for _, tensor in operands),
+            tuple(map(self.meta, outputs)),
+            tuple(attributes.items()),
+        )
+        hash(signature)  # refuses attributes that are not plain
+        inputs = tuple(self.renamed.get(tensor, tensor) for _, tensor in operands)
+        name = _text(node.get("name") or (outputs[0] if outputs else f"{op_type}({inputs[0]})"))
+        return Call(name, signature, inputs, outputs, layer, bodies=tuple(bodies))
+
+    def _condition(self, argument: Any) -> Size:
+        if "as_name" in argument:
+            argument = self._graph["sym_bool_values"][argument["as_name"]]
+        return _text(argument["as_expr"]["expr_str"]) if "as_expr" in argument else int(argument["as_bool"])
+
+
+def _tensors(argument: Any) -> Iterator[str]:
+    ((kind, value),) = argument.items()
+    if kind == "as_tensor":
+        yield _text(value["name"])
+    elif kind == "as_tensors":
+        yield from (_text(tensor["name"]) for tensor in value)
+    elif kind == "as_nested_tensors":
+        yield from (_text(tensor["name"]) for tensors in value for tensor in tensors)
+    elif kind == "as_optional_tensor":
+        yield from _tensors(value)
+    elif kind == "as_optional_tensors":
+        yield from (name for optional in value for name in _tensors(optional))
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{type(value).__name__} in place of a name")
+    return value
+
+
+def _size(stated: Any) -> Size:
+    return _text(stated["as_expr"]["expr_str"]) if "as_expr" in stated else int(stated["as_int"])
+
+
+def _bound(limit: Any) -> int | None:
+    return None if limit is None else int(limit)
+
+
+def _layer(module_stack: str) -> str:
+    """The stack is "key,path,class;key,path,class", with the innermost module last."""
+    entry = module_stack.rpartition(";")[2].split(",")
+    return layer_of(entry[1]) if len(entry) == 3 and not entry[1].startswith("_empty_nn_module") else ""

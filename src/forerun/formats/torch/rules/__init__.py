@@ -1,0 +1,55 @@
+"""What each ATen op does. Importing this registers the rules; docs/counting.md states the conventions.
+
+An op's inputs are its tensor arguments in order. The attribute "operands" names the argument of each, and
+"strides" has its strides. The other attributes are the plain arguments that the call states.
+"""
+
+from forerun.formats.torch.outline import ATEN, OWN, Signature
+from forerun.formats.torch.rules import (
+    attention,
+    convolution,
+    elementwise,
+    movement,
+    normalization,
+    own,
+    products,
+    reduction,
+)
+from forerun.formats.torch.rules.own import JOINTS
+
+__all__ = [
+    "JOINTS",
+    "attention",
+    "convolution",
+    "elementwise",
+    "has_effect",
+    "may_view",
+    "movement",
+    "normalization",
+    "own",
+    "products",
+    "reduction",
+    "writes_in_place",
+]
+
+_ASSIGNMENTS = frozenset(("__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__"))
+
+
+def may_view(signature: Signature) -> bool:
+    """Whether its results can share the memory of its first input, at some sizes and types."""
+    return signature.domain == ATEN and signature.type.removesuffix("_") in movement.MAY_VIEW
+
+
+def writes_in_place(signature: Signature) -> bool:
+    """Whether it overwrites its first input."""
+    name = signature.type
+    assigns = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
+    return assigns and bool(signature.inputs) and signature.domain in (ATEN, OWN) and not may_view(signature)
+
+
+def has_effect(signature: Signature) -> bool:
+    """Whether two such calls on the same inputs cannot be merged into one."""
+    name = signature.type
+    random = name.startswith(("rand", "bernoulli", "multinomial", "normal", "uniform", "poisson", "empty"))
+    training = "dropout" in name and dict(signature.attributes).get("train", True)
+    return bool(random or training or writes_in_place(signature) or not signature.outputs)

@@ -1,0 +1,98 @@
+"""Fused attention under its many names. Work follows the query heads, and bytes the key and value heads."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+
+from forerun.formats.counting import AFFINE_FLOPS, GELU_FLOPS, STANDARDISE_FLOPS
+from forerun.formats.torch.outline import OWN
+from forerun.formats.torch.rules.common import compute_dtype, given, operand, rule
+from forerun.graph.op import Op
+from forerun.graph.registry import work_rule
+from forerun.graph.work import Attention, Fused, MatrixProduct, Reduction, Work
+
+_HEADS_FIRST = """_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
+    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
+    _scaled_dot_product_fused_attention_overrideable"""
+_LENGTH_FIRST = ("_flash_attention", "_efficient_attention", "_cudnn_attention")
+_MASKS = ("attn_mask", "attn_bias", "bias", "mask")
+
+
+def _heads(op: Op, position: int) -> tuple[int, int, int, int]:
+    """(batch, heads, length, size). Axes before the heads are all batch."""
+    dims = op.input(position).dims
+    *batch, heads, length, size = (1, *dims) if len(dims) == 2 else dims
+    if op.type.startswith(_LENGTH_FIRST[:2]):
+        heads, length = length, heads
+    return prod(batch), heads, length, size
+
+
+def _attention(op: Op, query: int = 0) -> Attention:
+    """Each score is scaled and each mask added to it, as in the spelled-out form."""
+    batch, heads, queries, head_size = _heads(op, query)
+    value_batch, kv_heads, keys, value_size = _heads(op, query + 2)
+    batch = max(batch, value_batch) if batch else 0
+    if given(op, "cum_seq_q", "cu_seqlens_q") and op.type.startswith(_LENGTH_FIRST):
+        # Sequences are packed end to end, and are taken to be of one length.
+        batch = max(operand(op, "cum_seq_q", "cu_seqlens_q").size - 1, 1)
+        queries, keys = -(-queries // batch), -(-keys // batch)
+    causal = bool(op.attribute("is_causal") or op.attribute("custom_mask_type")) and queries > 1
+    if (window := op.attribute("window")) and 2 * window <= keys:  # fewer pairs than the causal half
+        keys, causal = window, False
+    return Attention(
+        *(batch, heads, queries, keys, head_size, value_size, kv_heads),
+        causal=causal,
+        dtype=compute_dtype(op, op.input(query)),
+        extra_flops=batch * heads * queries * keys * (1 + given(op, *_MASKS)),
+    )
+
+
+@rule(f"scaled_dot_product_attention _scaled_dot_product_attention_math {_HEADS_FIRST}")
+@rule("_scaled_dot_product_attention_math_for_mps")
+@rule(" ".join(f"{name}_forward" for name in _LENGTH_FIRST))
+@work_rule("flex_attention", domain="higher_order")
+@work_rule("fused_attention", domain=OWN)
+def attention(op: Op) -> Work:
+    """2 × batch × heads × queries × keys × (head size + value size)."""
+    return _attention(op)
+
+
+@rule(" ".join(f"{name}_backward" for name in (*_HEADS_FIRST.split(), *_LENGTH_FIRST)))
+@work_rule("flex_attention_backward", domain="higher_order")
+def attention_backward(op: Op) -> Work:
+    """Four products, as in the spelled-out form. The scores that a kernel computes again are not counted."""
+    forward = _attention(op, query=0 if op.domain == "higher_order" else 1)
+    return Fused((forward, forward))
+
+
+def _projected_attention(op: Op, queries: Sequence[int], keys: Sequence[int], heads: int) -> list[Work]:
+    """Of [batch, length, width]: the projections of queries, keys and values, attention, and one more."""
+    (batch, length, width), dtype = queries, op.outputs[0].dtype
+    rows, size = 2 * batch * (length + keys[1]), width // heads
+    work = Attention(batch, heads, length, keys[1], size, size, heads, dtype=dtype)
+    return [
+        MatrixProduct(rows, width, width, dtype=dtype, extra_flops=rows * width),
+        replace(work, extra_flops=batch * heads * length * keys[1] * (1 + given(op, *_MASKS))),
+    ]
+
+
+@rule("_native_multi_head_attention")
+def multi_head_attention(op: Op) -> Work:
+    return Fused(
+        tuple(_projected_attention(op, op.input(0).dims, op.input(1).dims, op.attributes["num_head"]))
+    )
+
+
+@rule("_transformer_encoder_layer_fwd")
+def encoder_layer(op: Op) -> Work:
+    """Self-attention, two linear layers, and two residuals with their normalisations."""
+    x, (hidden, width) = op.input(0), operand(op, "ffn_weight_1").dims
+    rows, activation = x.size // width, GELU_FLOPS if op.attribute("use_gelu") else 1
+    return Fused(
+        (
+            *_projected_attention(op, x.dims, x.dims, op.attributes["num_heads"]),
+            MatrixProduct(rows, hidden, width, dtype=x.dtype, extra_flops=rows * hidden * (1 + activation)),
+            MatrixProduct(rows, width, hidden, dtype=x.dtype, extra_flops=x.size),
+            Reduction(2 * rows, width, 1 + STANDARDISE_FLOPS + AFFINE_FLOPS),
+        )
+    )

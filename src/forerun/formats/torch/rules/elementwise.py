@@ -1,0 +1,116 @@
+"""Ops that treat each element alone. A fused one counts what its usual spelled-out form counts."""
+
+from forerun.formats.counting import (
+    DEQUANTIZE_FLOPS,
+    GELU_FLOPS,
+    QUANTIZE_FLOPS,
+    TANH_GELU_FLOPS,
+    bytes_touching,
+)
+from forerun.formats.torch.outline import ATEN
+from forerun.formats.torch.rules.common import by_op, given, plain_type, rule
+from forerun.graph.op import Op
+from forerun.graph.registry import work_rule
+from forerun.graph.work import Copy, Elementwise, Work
+
+_FLOPS = by_op(
+    {
+        1: """abs acos acosh add angle arange asin asinh atan atan2 atanh bitwise_and bitwise_left_shift
+            bitwise_not bitwise_or bitwise_right_shift bitwise_xor ceil clamp_max clamp_min copysign cos cosh
+            deg2rad diff digamma div divide eq erf erfc erfinv exp exp2 expm1 floor floor_divide fmax fmin
+            fmod frac ge greater greater_equal gt heaviside isfinite isinf isnan isneginf isposinf le less
+            less_equal lgamma linspace log log10 log1p log2 logical_and logical_not logical_or logical_xor lt
+            masked_fill maximum minimum mul multiply ne neg negative not_equal outer ger kron pow float_power
+            rad2deg reciprocal relu remainder round rsqrt rsub sgn sigmoid sign signbit sin sinh softplus
+            special_erf special_expit sqrt square sub subtract tan tanh threshold threshold_backward
+            true_divide trunc where""",
+        2: """hardtanh leaky_relu prelu _prelu_kernel relu6 silu glu log_sigmoid log_sigmoid_forward ldexp
+            xlogy logit sinc rrelu addr hardtanh_backward leaky_relu_backward native_dropout_backward
+            hardsigmoid_backward hardshrink_backward softshrink_backward""",
+        3: """mish hardshrink softshrink nan_to_num addcmul addcdiv lerp sigmoid_backward tanh_backward
+            logit_backward glu_backward _prelu_kernel_backward""",
+        4: """elu hardsigmoid hamming_window hann_window hypot polar logaddexp isclose elu_backward
+            softplus_backward hardswish_backward log_sigmoid_backward""",
+        5: "celu hardswish selu",
+        6: "silu_backward",
+        8: "blackman_window mish_backward",
+    }
+)
+_FLOPS |= dict.fromkeys(
+    ("fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine"), QUANTIZE_FLOPS + DEQUANTIZE_FLOPS
+)
+_OPERATORS = [f"__{i}{name}__" for name in ("and", "or", "xor", "lshift", "rshift") for i in ("", "i")]
+
+
+@rule(" ".join(_FLOPS))
+@work_rule(*_OPERATORS, domain=ATEN)
+def from_table(op: Op) -> Work:
+    """Output elements × the op's figure in the table."""
+    return Elementwise(op.outputs[0].size, _FLOPS.get(plain_type(op), 1))
+
+
+@rule(" ".join(f"_foreach_{name}" for name in _FLOPS))
+def for_each(op: Op) -> Work:
+    """The op on every tensor of a list. In place it has no outputs, and writes that list again."""
+    listed = [spec for spec in op.inputs[: given(op, "self")] if spec]
+    moved = op.bytes + (0 if op.outputs else sum(spec.bytes for spec in listed))
+    flops = _FLOPS[plain_type(op).removeprefix("_foreach_")]
+    return Elementwise(sum(spec.size for spec in listed), flops, moved_bytes=moved)
+
+
+@rule("clamp clip")
+def clamp(op: Op) -> Work:
+    """Two comparisons, as ONNX's Clip counts."""
+    return Elementwise(op.outputs[0].size, 2)
+
+
+@rule("gelu gelu_backward")
+def gelu(op: Op) -> Work:
+    """The exact or the tanh form. Its derivative takes twice as much."""
+    flops = TANH_GELU_FLOPS if op.attribute("approximate") == "tanh" else GELU_FLOPS
+    return Elementwise(op.outputs[0].size, flops * (1 + op.type.endswith("backward")))
+
+
+@rule("""rand randn randint randperm rand_like randn_like randint_like uniform normal bernoulli exponential
+    random poisson""")
+def draw(op: Op) -> Work:
+    """One draw per element; a Bernoulli draw is also compared."""
+    return Elementwise(op.outputs[0].size, 1 + ("bernoulli" in op.type), moved_bytes=op.outputs[0].bytes)
+
+
+@work_rule(
+    *(f"{way}_per_{unit}" for way in ("quantize", "dequantize") for unit in ("tensor", "channel", "token")),
+    "quantize_per_channel_group",
+    "dequantize_per_channel_group",
+    domain="quantized_decomposed",
+)
+def quantize(op: Op) -> Work:
+    return Elementwise(op.outputs[0].size, DEQUANTIZE_FLOPS if op.type.startswith("de") else QUANTIZE_FLOPS)
+
+
+_RESIZES = """upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d
+    upsample_trilinear3d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa"""
+
+
+def _interpolate(op: Op, taps: int, samples: int) -> Work:
+    """Each tap is a multiply-add, and only what the taps reach is read."""
+    moved = bytes_touching(op, {0: samples * taps})
+    return Copy(moved_bytes=moved) if taps == 1 else Elementwise(samples, 2 * taps, moved_bytes=moved)
+
+
+@rule(_RESIZES)
+@rule(" ".join(f"{name}_backward" for name in _RESIZES.split()))
+def resize(op: Op) -> Work:
+    """A sample has 1, 2 or 4 taps along each axis whose extent changes."""
+    x, y = op.input(0), op.outputs[0]
+    axes = sum(old != new for old, new in zip(x.dims, y.dims, strict=True))
+    taps = (4 if "cubic" in op.type else 2 if "linear" in op.type else 1) ** axes
+    return _interpolate(op, taps, x.size if op.type.endswith("backward") else y.size)
+
+
+@rule("grid_sampler grid_sampler_2d grid_sampler_3d")
+def grid_sample(op: Op) -> Work:
+    """The modes are bilinear, nearest and bicubic."""
+    taps = (2, 1, 4)[op.attribute("interpolation_mode", 0)] ** len(op.input(0).dims[2:])
+    return _interpolate(op, taps, op.outputs[0].size)

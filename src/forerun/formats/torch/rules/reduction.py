@@ -1,0 +1,173 @@
+"""Ops that pass over rows or windows: sums, softmax, pooling, sorting, losses and transforms."""
+
+from math import prod
+
+from forerun.formats.counting import FFT_FLOPS, along_axis, bytes_touching, halvings
+from forerun.formats.torch.rules.common import by_op, given, plain_type, rule
+from forerun.graph.op import Op
+from forerun.graph.tensor import TensorSpec
+from forerun.graph.work import SOFTMAX_FLOPS, Elementwise, Fused, Reduction, Work
+
+_REDUCTIONS = by_op(
+    {
+        1: """sum nansum mean nanmean prod amax amin argmax argmin all any count_nonzero trace
+            _is_all_true _is_any_true""",
+        2: "aminmax norm linalg_norm linalg_vector_norm frobenius_norm",
+        3: "l1_loss mse_loss dist pairwise_distance",
+        4: "logsumexp var std var_mean std_mean kl_div",
+        5: "smooth_l1_loss huber_loss",
+        8: "cosine_similarity binary_cross_entropy binary_cross_entropy_with_logits",
+    }
+)
+_ALONG_ROWS = by_op(
+    {
+        1: "cumsum cumprod cummax cummin",
+        4: "logcumsumexp _softmax_backward_data _log_softmax_backward_data",
+        SOFTMAX_FLOPS: "softmax _softmax _safe_softmax log_softmax _log_softmax special_softmax",
+        1 + SOFTMAX_FLOPS: "_masked_softmax",
+    }
+)
+_GRIDS = ("1d", "2d", "3d")
+
+
+def _rows(op: Op, spec: TensorSpec | None = None) -> tuple[int, int]:
+    spec = spec or op.input(0)
+    return along_axis(spec, op.attribute("dim", -1)) if spec.dims else (1, 1)
+
+
+@rule(" ".join(_REDUCTIONS))
+def reduce(op: Op) -> Work:
+    """Each input element goes into one output element."""
+    rows = op.outputs[0].size
+    return Reduction(rows, op.input(0).size // max(rows, 1), _REDUCTIONS.get(plain_type(op), 1))
+
+
+@rule("max min")
+def extreme(op: Op) -> Work:
+    """Of two tensors, or along one."""
+    return Elementwise(op.outputs[0].size) if len(op.inputs) == 2 else reduce(op)
+
+
+@rule(" ".join(_ALONG_ROWS))
+def along_rows(op: Op) -> Work:
+    return Reduction(*_rows(op), _ALONG_ROWS[plain_type(op)])
+
+
+@rule(" ".join(f"{kind}_pool{grid}" for kind in ("max", "avg") for grid in _GRIDS))
+@rule(" ".join(f"max_pool{grid}_with_indices" for grid in _GRIDS))
+def pool(op: Op) -> Work:
+    """A window per output element, clipped to the input. One number serves all axes."""
+    axes = int(op.type.partition("pool")[2][0])
+    grid, pooled = op.input(0).dims[-axes:], op.outputs[0].dims[-axes:]
+    # A kernel that follows from the sizes is not stated.
+    kernel = op.attribute("kernel_size") or [
+        old // max(new, 1) for old, new in zip(grid, pooled, strict=True)
+    ]
+    kernel = [kernel] if isinstance(kernel, int) else kernel
+    return Reduction(op.outputs[0].size, prod(map(min, list(kernel) * (axes // len(kernel)), grid)))
+
+
+@rule(" ".join(f"{kind}_pool{grid}" for kind in ("adaptive_max", "adaptive_avg") for grid in _GRIDS))
+@rule("_adaptive_avg_pool2d _adaptive_avg_pool3d")
+def adaptive_pool(op: Op) -> Work:
+    x, y = op.input(0), op.outputs[0]
+    return Reduction(y.size, prod(-(-old // max(new, 1)) for old, new in zip(x.dims, y.dims, strict=True)))
+
+
+@rule("""max_pool2d_with_indices_backward max_pool3d_with_indices_backward avg_pool2d_backward
+    avg_pool3d_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward
+    adaptive_max_pool2d_backward adaptive_max_pool3d_backward reflection_pad1d_backward
+    reflection_pad2d_backward replication_pad1d_backward replication_pad2d_backward unfold_backward
+    mse_loss_backward smooth_l1_loss_backward huber_loss_backward binary_cross_entropy_backward""")
+def spread(op: Op) -> Work:
+    """One step for each element of the larger side."""
+    return Elementwise(max(op.input(0).size, op.outputs[0].size))
+
+
+@rule("col2im nonzero nonzero_numpy nonzero_static argwhere histc bincount isin unique_consecutive")
+def sweep(op: Op) -> Work:
+    """Each input element is added or tested once."""
+    return Elementwise(op.input(0).size)
+
+
+@rule("topk")
+def top_k(op: Op) -> Work:
+    """Each element meets a heap of k: log2(k) comparisons."""
+    return Reduction(*_rows(op), halvings(_rows(op, op.outputs[0])[1]))
+
+
+@rule("sort argsort msort median kthvalue mode")
+def sort(op: Op) -> Work:
+    """n log2(n) comparisons for each row."""
+    rows, width = _rows(op)
+    return Reduction(rows, width, halvings(width))
+
+
+@rule("_unique _unique2 unique_dim")
+def unique(op: Op) -> Work:
+    return Reduction(1, op.input(0).size, halvings(op.input(0).size))
+
+
+@rule("searchsorted bucketize")
+def search(op: Op) -> Work:
+    """A binary search for each output."""
+    table = op.input(0 if op.type == "searchsorted" else len(op.inputs) - 1)
+    return Elementwise(op.outputs[0].size, halvings(table.dims[-1]))
+
+
+@rule("multinomial")
+def multinomial(op: Op) -> Work:
+    """A running total per row, then a binary search per sample."""
+    rows, classes = _rows(op)
+    return Fused((Reduction(rows, classes), Elementwise(op.outputs[0].size, halvings(classes))))
+
+
+@rule("nll_loss nll_loss_nd nll_loss_forward nll_loss2d nll_loss2d_forward")
+def negative_log_likelihood(op: Op) -> Work:
+    """Each target picks one score, which is negated, perhaps weighted, and summed."""
+    targets = op.input(1).size
+    return Elementwise(targets, 2 + given(op, "weight"), moved_bytes=bytes_touching(op, {0: targets}))
+
+
+@rule("nll_loss_backward nll_loss2d_backward")
+def negative_log_likelihood_backward(op: Op) -> Work:
+    """The scores give a shape, and are not read."""
+    return Elementwise(op.input(2).size, 2, moved_bytes=bytes_touching(op, {1: 0}))
+
+
+@rule("cross_entropy_loss")
+def cross_entropy(op: Op) -> Work:
+    """A log-softmax over the classes, then the negative log likelihood."""
+    targets, classes = along_axis(op.input(0), min(1, len(op.input(0).dims) - 1))
+    return Fused((Reduction(targets, classes, SOFTMAX_FLOPS), Elementwise(targets, 2 + given(op, "weight"))))
+
+
+@rule("_fft_c2c _fft_r2c _fft_c2r")
+@rule(" ".join(f"fft_{kind}fft{grid}" for kind in ("", "i", "r", "ir") for grid in ("", "2", "n")))
+def fourier(op: Op) -> Work:
+    """5 n log2(n) for each transform of n points, counted on the longer side."""
+    full = max(op.input(0), op.outputs[0], key=lambda spec: spec.size)
+    axes = op.attribute("dim", {"2": (-2, -1), "n": range(len(full.dims))}.get(op.type[-1], -1))
+    points = prod(full.dims[axis] for axis in ([axes] if isinstance(axes, int) else axes))
+    return Reduction(full.size // max(points, 1), points, FFT_FLOPS * halvings(points))
+
+
+@rule("stft")
+def short_time_fourier(op: Op) -> Work:
+    """A transform per frame."""
+    x, y, points = op.input(0), op.outputs[0], op.attributes["n_fft"]
+    frames = prod(x.dims[:-1]) * y.dims[len(x.dims)]
+    return Reduction(frames, points, FFT_FLOPS * halvings(points))
+
+
+@rule("linalg_det linalg_inv linalg_inv_ex inverse linalg_cholesky linalg_cholesky_ex")
+def factorise(op: Op) -> Work:
+    """Elimination takes 2n³/3 for each matrix, Cholesky half of that, and an inverse 2n³."""
+    *batch, _, side = op.input(0).dims
+    return Elementwise(prod(batch), 2 * side**3 // (1 if "inv" in op.type else 3 if "det" in op.type else 6))
+
+
+@rule("linalg_solve_triangular")
+def substitute(op: Op) -> Work:
+    """Each unknown meets half of a row: n FLOPs."""
+    return Elementwise(op.outputs[0].size, op.input(0).dims[-1])
