@@ -3,6 +3,7 @@
 from os import PathLike
 from pathlib import Path
 
+from forerun.errors import InputError
 from forerun.hardware.cluster import Cluster, Device
 from forerun.hardware.named import named_cluster
 
