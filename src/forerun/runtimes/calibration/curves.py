@@ -12,6 +12,11 @@ from forerun.runtimes.calibration.file import Calibration, CurveSet
 CONSTANT = "call"
 
 
+def is_bytes(term: str) -> bool:
+    """Whether it only corrects for the cache, so that a curve can do without it."""
+    return term.startswith("bytes")
+
+
 class Reading(NamedTuple):
     call_ns: float
     compute_ns: float
@@ -45,12 +50,12 @@ class Curves:
                 error = max(error, curve.error)
                 call_ns += share * curve.ns_per.get(CONSTANT, 0)
                 for term, amount in terms.items():
-                    if amount and term not in curve.ns_per and not roughly:
+                    if amount and term not in curve.ns_per and not (roughly or is_bytes(term)):
                         return None
                     time_ns = share * amount * curve.ns_per.get(term, 0)
                     if term.startswith("weight"):
                         memory_ns += time_ns * weight_share
-                    elif term.startswith("bytes"):
+                    elif is_bytes(term):
                         memory_ns += time_ns
                     else:
                         compute_ns += time_ns

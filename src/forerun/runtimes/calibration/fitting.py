@@ -1,7 +1,7 @@
 """From timed probes to a curve for each kernel class."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -10,7 +10,7 @@ from scipy.optimize import nnls
 
 from forerun.graph.op import Op
 from forerun.runtimes.calibration.calibrator import SEGMENT, Kernel, Timings
-from forerun.runtimes.calibration.curves import CONSTANT
+from forerun.runtimes.calibration.curves import CONSTANT, is_bytes
 from forerun.runtimes.calibration.file import Curve, CurveSet
 
 _Floats = NDArray[np.float64]
@@ -20,21 +20,39 @@ _ROUNDS = 8
 # and profilers read them worst.
 _FLOOR_NS = 10_000
 _OUTLIER = 0.1  # a relative miss past this pulls no harder
-_SMOOTHNESS = 0.05  # doubling a rate at a knee must save a miss of this size
+_SMOOTHNESS = 0.08  # doubling a rate at a knee must save a miss of this size
 _STRETCHES = 8
+_PEERS = 10  # the pace of all probes counts as that of so many more in each class
+_FEWEST_FOR_A_CACHE_TERM = 3
 _MAD_TO_DEVIATION = 1.4826
 
 
 def fit(timings: Timings, kernels: Callable[[Op], Sequence[Kernel] | None]) -> CurveSet:
-    classes: dict[str, list[tuple[Mapping[str, float], float]]] = defaultdict(list)
-    for op, time_ns in zip(timings.ops, typical_ns(timings.time_ns).tolist(), strict=True):
-        if len(parts := kernels(op) or ()) == 1:
-            classes[parts[0].name].append((parts[0].terms, time_ns))
+    parts = [kernels(op) or () for op in timings.ops]
+    classes: dict[str, list[int]] = defaultdict(list)
+    for probe, found in enumerate(parts):
+        if len(found) == 1:
+            classes[found[0].name].append(probe)
+    time_ns = _typical_ns(timings.time_ns, classes.values())
+    curves = {
+        name: fit_curve([parts[probe][0].terms for probe in classes[name]], time_ns[classes[name]])
+        for name in sorted(classes)
+    }
     return CurveSet(
-        curves={name: fit_curve(*zip(*classes[name], strict=True)) for name in sorted(classes)},
+        curves=curves,
         noise=round(min(noise(timings.time_ns), 10), 4),
         cached_weights=[(size, round(share, 3)) for size, share in timings.cached_weights],
     )
+
+
+def usual(time_ns: _Floats) -> _Floats:
+    """The mean of the middle half of the passes.
+
+    A shared core is either fast or slow, for seconds at a time, and a median would jump between the two.
+    """
+    dropped = (len(time_ns) + 1) // 4
+    middle: _Floats = np.sort(time_ns, axis=0)[dropped : len(time_ns) - dropped].mean(axis=0)
+    return middle
 
 
 def _stretches(time_ns: _Floats) -> _Floats:
@@ -43,14 +61,17 @@ def _stretches(time_ns: _Floats) -> _Floats:
     return np.stack([part.sum(axis=1) for part in parts], axis=1)
 
 
-def typical_ns(time_ns: _Floats) -> _Floats:
-    """Each probe's median, which slow spells leave alone unless they take up half the passes.
+def _typical_ns(time_ns: _Floats, classes: Iterable[list[int]]) -> _Floats:
+    """A probe's quick passes show its shape with little noise. The pace comes from many probes together.
 
-    A whole run always meets a few interruptions that no single median shows, so the medians are scaled to
-    add up to the median of longer stretches.
+    Neighbours on the machine slow some kernels more than others, so each class has a pace of its own. A whole
+    run also meets interruptions that most passes over a short probe miss, so longer stretches set the total.
     """
-    medians: _Floats = np.median(time_ns, axis=0)
-    return medians * float(np.median(_stretches(time_ns), axis=0).sum() / medians.sum())
+    typical: _Floats = np.maximum(np.quantile(time_ns, 0.25, axis=0), 1)
+    paces = (usual(time_ns) + _FLOOR_NS) / (typical + _FLOOR_NS)
+    for probes in classes:
+        typical[probes] *= (paces[probes].sum() + _PEERS * paces.mean()) / (len(probes) + _PEERS)
+    return typical * float(usual(_stretches(time_ns)).sum() / typical.sum())
 
 
 def noise(time_ns: _Floats) -> float:
@@ -58,9 +79,12 @@ def noise(time_ns: _Floats) -> float:
     return float(np.median(np.abs(np.log(stretches / np.median(stretches, axis=0))))) * _MAD_TO_DEVIATION
 
 
-def fit_curve(probes: Sequence[Mapping[str, float]], times_ns: Sequence[float]) -> Curve:
+def fit_curve(probes: Sequence[Mapping[str, float]], times_ns: _Floats) -> Curve:
     """Non-negative least squares on relative misses, weighted again each round to disarm outliers."""
-    seen = {_family(term) for terms in probes for term, amount in terms.items() if amount}
+    support = Counter(_family(term) for terms in probes for term, amount in terms.items() if amount)
+    seen = {
+        term for term, count in support.items() if count >= _FEWEST_FOR_A_CACHE_TERM or not is_bytes(term)
+    }
     names = [CONSTANT, *dict.fromkeys(term for terms in probes for term in terms if _family(term) in seen)]
     amounts = np.array([[1, *(terms.get(name, 0) for name in names[1:])] for terms in probes], np.float64)
     measured = np.maximum(times_ns, 1.0)

@@ -23,8 +23,9 @@ from forerun.runtimes.calibration.file import Calibration, read_calibration
 
 # The range's parts are standard deviations of the logarithm of the time.
 _NINE_IN_TEN = 1.645
-_IN_A_MODEL = 0.045  # what no probe shows: a kernel among other kernels, on another day
+_IN_A_MODEL = 0.05  # what no probe shows: a kernel among other kernels, on another day
 _SHARED_IN_CLASS = 0.7  # of a curve's error; a model's ops are much alike, so their misses do not cancel
+_LASTING_NOISE = 0.5  # the part of the noise between passes that an average of runs keeps
 _MISMATCH = 0.15
 _ALONE = 0.1
 _GUESS_FACTORS = (0.3, 6.0)
@@ -126,7 +127,7 @@ class CalibratedCosts(CostModel):
                 misses[name] += _SHARED_IN_CLASS * reading.error * time_ns / total_ns
             else:
                 guessed += time_ns / total_ns
-        noise = max(self._curves_at(threads).noise for threads in counts)
+        noise = _LASTING_NOISE * max(self._curves_at(threads).noise for threads in counts)
         mismatches = max(len(self._mismatches(threads)) for threads in counts)
         spread = exp(_NINE_IN_TEN * hypot(_IN_A_MODEL, noise, _MISMATCH * mismatches, *misses.values()))
         low, high = (1 + guessed * (factor - 1) for factor in _GUESS_FACTORS)

@@ -30,7 +30,7 @@ def as_run(workload: Workload, provider: str | None = None, *, blocked: bool = T
     try:
         writer = Writer(workload)
         model = read(optimized(workload, writer, provider, blocked))
-        bound = _bind(model, workload)
+        bound = bind_like(model, workload)
     except InputError as error:
         warning = f"{error}; the graph is taken as written, without the runtime's fusions, so times are rough"
         return replace(workload, warnings=(*workload.warnings, warning))
@@ -53,7 +53,7 @@ def as_run(workload: Workload, provider: str | None = None, *, blocked: bool = T
     )
 
 
-def _bind(model: OnnxModel, workload: Workload) -> Workload:
+def bind_like(model: OnnxModel, workload: Workload) -> Workload:
     """Bind as the user's model was bound. Names of nodes and of dimensions may be gone, but tensors stay."""
     given, main = workload.bindings, model.outline.main
     specs = {

@@ -1,7 +1,6 @@
 """The model as ONNX Runtime rewrites it on loading: without weights, and cached, as getting it loads them."""
 
 import hashlib
-import logging
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import distributions
@@ -9,20 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
 
-from forerun.errors import InputError
-from forerun.files import home, write_atomically
 from forerun.formats.onnx.model import OnnxModel
 from forerun.formats.onnx.skim import skim
 from forerun.formats.onnx.write import Writer
 from forerun.graph.workload import Workload
 from forerun.hardware.local import processor_name
 from forerun.runtimes.child import Child, scratch_folder
+from forerun.runtimes.graph_cache import cached_graph
 
 _VERSION = 1
 _LARGEST_KEPT = 8192  # bytes of a tensor whose contents may set a shape
-_DIGEST_BYTES = 32
 
 
 @cache
@@ -41,25 +37,16 @@ def optimized(workload: Workload, writer: Writer, provider: str | None, blocked:
     key = hashlib.sha256(repr((_VERSION, runtime_version(), processor_name(), provider, blocked)).encode())
     if isinstance(workload.model, OnnxModel):  # read without its weights, whose values change no rewrite
         key.update(workload.model.proto.SerializeToString(deterministic=True))
-    if not writer.own_file:
+    if not writer.same_file:
         key.update(repr(_description(workload)).encode())
-    path = home() / "graphs" / f"{key.hexdigest()[:32]}.graph"
-    with suppress(OSError, DecodeError):  # a damaged cache is only a miss
-        kept = path.read_bytes()
-        if hashlib.sha256(kept[_DIGEST_BYTES:]).digest() == kept[:_DIGEST_BYTES]:
-            return onnx.ModelProto.FromString(kept[_DIGEST_BYTES:])
-    with Child(f"loading {workload.name} in ONNX Runtime") as child:
-        if not (source := writer.own_file):
-            writer.save(source := child.folder / "model.onnx")
-        data = child.call(_optimize, source, provider, blocked)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, hashlib.sha256(data).digest() + data)
-    except (OSError, InputError):
-        logging.getLogger("forerun").warning(
-            "cannot keep the runtime's graph in %s; set FORERUN_HOME to a writable folder", path.parent
-        )
-    return onnx.ModelProto.FromString(data)
+
+    def make() -> bytes:
+        with Child(f"loading {workload.name} in ONNX Runtime") as child:
+            if not (source := writer.same_file):
+                writer.save(source := child.folder / "model.onnx")
+            return child.call(_optimize, source, provider, blocked)
+
+    return onnx.ModelProto.FromString(cached_graph(key.hexdigest(), make))
 
 
 def _description(workload: Workload) -> object:

@@ -12,9 +12,19 @@ from forerun.runtimes.onnxruntime.as_run import STARTS_RUN, real_outputs
 from forerun.runtimes.onnxruntime.kernels import convolution, movement, products, vector
 from forerun.runtimes.onnxruntime.kernels.table import RULES, streaming
 
-__all__ = ["RUN_CALL", "SMALL_OP", "convolution", "guess", "kernels", "movement", "products", "vector"]
+__all__ = [
+    "COLD",
+    "RUN_CALL",
+    "SMALL_OP",
+    "convolution",
+    "guess",
+    "kernels",
+    "movement",
+    "products",
+    "vector",
+]
 
-SMALL_OP, RUN_CALL = "small op", "call of a run"
+SMALL_OP, RUN_CALL, COLD = "small op", "call of a run", "cold"
 _SMALL_ELEMENTS = 32
 
 
@@ -22,10 +32,11 @@ def kernels(op: Op) -> list[Kernel] | None:
     if op.implicit or (not op.inputs and isinstance(op.work, Free)):
         return []
     if op.type in (SMALL_OP, RUN_CALL):
-        return [Kernel(op.type, {})]
+        return [Kernel(op.type, {"weights": op.attribute(COLD, 0)})]
     if op.domain not in (ONNX_DOMAIN, MICROSOFT, BLOCKED):
         return None
-    found = [Kernel(SMALL_OP, {})] if is_small(op) else _by_rule(op)
+    # In a large model, a node's own records have left the cache by the next run, as its weights have.
+    found = [Kernel(SMALL_OP, {"weights": 1})] if is_small(op) else _by_rule(op)
     return found and [*found, *[Kernel(RUN_CALL, {})] * op.attribute(STARTS_RUN, 0)]
 
 

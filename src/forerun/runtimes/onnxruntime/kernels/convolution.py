@@ -106,7 +106,9 @@ def unfolded(work: Convolution, stride: int = 1) -> Kernel:
         terms[("strided copies" if stride > 1 else "copies") + volume] = images * depth * positions
         terms["copied rows"] = images * depth * prod(work.output_grid[:-1])
         terms["pieces"] = images * pieces_of(positions, 128)
-        return Kernel("depthwise convolution" if filters == 1 else "convolution", terms)
+        terms["filters by pieces"] = terms["pieces"] * filters * depth
+        at_once = ", unfolded at once" * (filters > positions)  # by one thread; otherwise piece by piece
+        return Kernel("depthwise convolution" if filters == 1 else f"convolution{at_once}", terms)
     terms["bytes of a large input"] = columns * ramp(depth * positions, _CORE_CACHE)
     return Kernel("pointwise convolution", terms)
 

@@ -115,5 +115,8 @@ def _transpose(op: Op) -> Kernel:
         else dims[end - 1]
     )
     plane = prod(dims[first:end])
-    strided = {"aliased": x.size * (stride % 256 == 0), "far": x.size * ramp(plane, 1 << 17)}
-    return streaming(f"{name}, {max(BITS[x.dtype], 32) if BITS[x.dtype] > 8 else 8}-bit", x.size, **strided)
+    strided = {
+        "bytes aliased": x.size * (stride % 256 == 0),
+        "bytes far apart": x.size * ramp(plane, 1 << 17),
+    }
+    return streaming(f"{name}, {BITS[x.dtype]}-bit", x.size, **strided)

@@ -37,7 +37,9 @@ def packed(work: MatrixProduct, bias: bool = False) -> Kernel:
 def computed(work: MatrixProduct, transposed: bool) -> Kernel:
     right = work.batch * work.k * work.n
     side = "transposed right" if transposed else "right"
-    terms = {"products": work.batch, side: right, "bytes of a large right side": right * ramp(right, 1 << 21)}
+    terms: dict[str, float] = {"products": work.batch, side: right}
+    operands = right + work.batch * work.m * work.k
+    terms["bytes of large operands"] = operands * ramp(operands, 8 * _CORE_CACHE)
     if work.m == 1:
         return Kernel(
             "product, one row", terms | {"rows of the right side": right / (work.k if transposed else work.n)}

@@ -9,7 +9,7 @@ Rule = Callable[[Op], Kernel | list[Kernel] | None]
 RULES: dict[str, Rule] = {}
 
 # In four-byte elements: where threads begin to share work, and where a core's cache and the last one end.
-KNEES = (1 << 15, 1 << 18, 1 << 21)
+KNEES = (1 << 15, 1 << 18, 1 << 20)
 
 
 def rule(*op_types: str) -> Callable[[Rule], Rule]:
@@ -31,7 +31,8 @@ def pieces_of(count: int, size: int) -> int:
 
 def ramp(amount: float, knee: float) -> float:
     """From 0 at half the knee to 1 at twice the knee, since caches do not overflow all at once."""
-    return min(max((amount / knee - 0.5) / 1.5, 0), 1)
+    share = min((amount / knee - 0.5) / 1.5, 1)
+    return share if share >= 0.2 else 0  # a rate fitted to slivers would be wild
 
 
 def typed(name: str, dtype: str) -> str:

@@ -29,7 +29,7 @@ def time_alone(op: Op, threads: int) -> float:
         node = helper.make_node(op.type, inputs, [], domain="" if op.domain == ONNX_DOMAIN else op.domain)
         node.attribute.extend(node_attributes({k: v for k, v in op.attributes.items() if k != STARTS_RUN}))
         bench.append(node, len(real_outputs(op)))
-    bench.fresh(1)  # its Reshape shows the profiler's own time
+        bench.end_probe()
     options = session_options(threads, profile=True)
     # Only the weights are to be folded: the op is already what the runtime made of the user's.
     options.graph_optimization_level = type(options.graph_optimization_level).ORT_ENABLE_BASIC

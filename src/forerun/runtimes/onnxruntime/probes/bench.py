@@ -1,6 +1,5 @@
 """A graph of ops to time, each in the conditions that it meets in a model."""
 
-from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -29,7 +28,9 @@ class Bench:
         self._stored: list[onnx.TensorProto] = []
         self._sources: dict[str, int] = {}
         self._loose: dict[str, None] = {}
-        self._count = 0
+        self._count = self._elements = 0
+        self._probes: list[tuple[int, list[onnx.NodeProto]]] = []
+        self._results: list[str] = []
 
     def add(
         self, op_type: str, /, *inputs: str, domain: str = "", outputs: int = 1, **attributes: Any
@@ -50,6 +51,7 @@ class Bench:
     def fresh(self, *shape: int, dtype: str = "float32") -> str:
         """A copy of part of one large input. Integers are 0, so that they are valid indices."""
         self._sources[dtype] = max(self._sources.get(dtype, 0), prod(shape) + _SLACK)
+        self._elements += prod(shape)
         start = self._count % (_SLACK // 16) * 16
         part = self._helper("Slice", dtype, self.literal([start]), self.literal([start + prod(shape)]))
         return self._helper("Reshape", part, self.literal(shape), allowzero=int(0 in shape))
@@ -68,15 +70,21 @@ class Bench:
         self._stored.append(numpy_helper.from_array(np.array(value, dtype), self._name(HARNESS)))
         return self._stored[-1].name
 
-    def model(self, results: Sequence[str] = ()) -> bytes:
-        """Without `results`, whatever nothing reads goes to a `Size`, which frees it."""
-        results = results or [self._helper("Size", tensor) for tensor in list(self._loose)]
+    def end_probe(self) -> None:
+        """Whatever nothing reads goes to a `Size`, which frees it."""
+        self._results += [self._helper("Size", tensor) for tensor in list(self._loose)]
+        self._probes.append((self._elements, self._nodes))
+        self._nodes, self._loose, self._elements = [], {}, 0
+
+    def model(self) -> bytes:
+        """Probes run in order of size, since an op in a model writes to memory that others have just used."""
+        nodes = [node for _, probe in sorted(self._probes, key=lambda entry: entry[0]) for node in probe]
         inputs = [
             helper.make_tensor_value_info(t, DTYPE_CODES[t], [size]) for t, size in self._sources.items()
         ]
-        outputs = [onnx.ValueInfoProto(name=name) for name in results]
+        outputs = [onnx.ValueInfoProto(name=name) for name in self._results]
         opsets = [helper.make_opsetid(*pair) for pair in (("", self._opset), (MICROSOFT, 1), (BLOCKED, 1))]
-        graph = helper.make_graph(self._nodes, "probes", inputs, outputs, self._stored)
+        graph = helper.make_graph(nodes, "probes", inputs, outputs, self._stored)
         return helper.make_model(graph, ir_version=_IR_VERSION, opset_imports=opsets).SerializeToString()
 
     def inputs(self) -> dict[str, NDArray[Any]]:

@@ -11,16 +11,17 @@ _MOST_WEIGHTS = 3 << 20
 _MOST_ELEMENTS = 3 << 20  # of an input or an output
 
 
-def _product_sizes(draw: Draw, most_weights: int = _MOST_WEIGHTS) -> tuple[int, int, int]:
+def _product_sizes(draw: Draw) -> tuple[int, int, int]:
+    narrowest = draw.choice(32, 192) if draw.size > 3e6 else 32
     while True:
-        k, n = draw.width(32, 4096), draw.width(32, 4096)
+        k, n = draw.width(narrowest, 4096), draw.width(narrowest, 4096)
         m = draw.rest(k, n)
-        if k * n <= most_weights and 2 <= m <= 8192 and m * max(k, n) <= _MOST_ELEMENTS:
+        if k * n <= _MOST_WEIGHTS and 2 <= m <= 6000 and m * max(k, n) <= _MOST_ELEMENTS:
             return m, k, n
 
 
-@recipe(50, 2e5, 3e7)
-@recipe(50, 1e7, 5e8)
+@recipe(40, 2e5, 3e7)
+@recipe(60, 1e7, 5e8)
 def _by_weights(bench: Bench, draw: Draw) -> None:
     m, k, n = _product_sizes(draw)
     if draw.chance(0.3):
@@ -35,13 +36,17 @@ def _one_row_by_weights(bench: Bench, draw: Draw) -> None:
     bench.add("MatMul", bench.fresh(1, k), bench.weight(k, draw.rest(k)))
 
 
-@recipe(30, 1e4, 1e8, False, True)
+@recipe(36, 3e4, 2e8, False, True)
 def _computed(bench: Bench, draw: Draw, transposed: bool) -> None:
     """The two products of attention."""
     while True:
-        head, m = draw.choice(32, 64, 64, 64, 128, draw.between(4, 512)), draw.between(2, 1024)
+        head, m = draw.choice(32, 64, 64, 64, 128, draw.between(4, 512)), draw.between(4, 1024)
         keys = m if draw.chance(0.6) else draw.between(4, 1024)
-        if m * keys * head <= 2 * draw.size and (batch := draw.rest(m, keys, head)) <= 256:
+        if (
+            m * keys * head <= 2 * draw.size
+            and (batch := draw.rest(m, keys, head)) <= 256
+            and batch * max(m * keys, m * head, keys * head) <= _MOST_ELEMENTS
+        ):
             break
     k, n = draw.choice((head, keys), (keys, head))
     right = bench.fresh(batch, n, k) if transposed else bench.fresh(batch, k, n)
@@ -60,7 +65,7 @@ def quantization(bench: Bench, dtype: str, zero: int = 0) -> tuple[str, str]:
     return bench.literal(0.02, "float32"), bench.literal(zero, dtype)
 
 
-@recipe(8, 3e5, 2e8, *((op, right) for op in ("dynamic", "float", "linear") for right in ("int8", "uint8")))
+@recipe(9, 5e5, 3e8, *((op, right) for op in ("dynamic", "float", "linear") for right in ("int8", "uint8")))
 def _quantized_product(bench: Bench, draw: Draw, variant: tuple[str, str]) -> None:
     kind, dtype = variant
     m, k, n = _product_sizes(draw)
@@ -96,15 +101,12 @@ def _four_bit_product(bench: Bench, draw: Draw, variant: tuple[int, bool]) -> No
     bench.add("MatMulNBits", bench.fresh(m, k), *weights, domain=MICROSOFT, **settings)
 
 
-@recipe(20, 3e5, 1e8, ("LSTM", 4), ("GRU", 3))
+@recipe(22, 1e6, 1.5e8, ("LSTM", 4), ("GRU", 3))
 def _recurrent(bench: Bench, draw: Draw, cell: tuple[str, int]) -> None:
     op_type, gates = cell
     while True:
-        hidden, width, batch = (
-            draw.width(32, 640),
-            draw.width(32, 768),
-            draw.choice(1, 1, draw.between(2, 24)),
-        )
+        hidden = draw.width(max(round(draw.size**0.5 / 40), 32), 640)
+        width, batch = draw.width(32, 768), draw.choice(1, 1, draw.between(2, 24))
         directions = draw.choice(1, 2)
         if 4 <= (steps := draw.rest(directions, batch, gates, hidden, hidden + width)) <= 200:
             break
@@ -150,6 +152,8 @@ class _Layer:
                 self.window, self.stride = draw.choice(
                     (3, 1), (3, 2), (3, 2), (7, 2), (4, 4), (11, 4), (16, 16)
                 )
+            case "narrow":
+                self.channels = self.filters = draw.between(16, 256, 16)
             case "grouped":
                 self.groups = draw.choice(2, 4, 8, 32)
                 self.channels, self.filters = (self.groups * draw.between(4, 128, 8) for _ in range(2))
@@ -195,7 +199,8 @@ def _convolution(bench: Bench, draw: Draw, kind: str) -> None:
     _convolve(bench, draw, layer, adds)
 
 
-@recipe(30, 3e5, 2.5e8, "window")
+@recipe(26, 3e5, 2.5e8, "window")
+@recipe(20, 3e6, 2.5e8, "narrow")
 @recipe(16, 1e5, 1e8, "pointwise")
 @recipe(20, 5e3, 1e6, "depthwise")
 @recipe(6, 1e6, 3e7, "first")

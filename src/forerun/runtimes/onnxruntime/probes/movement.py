@@ -83,6 +83,11 @@ def _transpose(bench: Bench, draw: Draw, order: tuple[int, ...]) -> None:
     bench.add("Transpose", bench.fresh(first, max(draw.rest(first, third, last), 2), third, last), perm=order)
 
 
+@recipe(*SLOW)
+def _transpose_indices(bench: Bench, draw: Draw) -> None:
+    bench.add("Transpose", bench.fresh(*draw.rows(2), dtype="int64"))
+
+
 @recipe(*OCCASIONAL, "Input", "Output")
 def _channels_last(bench: Bench, draw: Draw, end: str) -> None:
     """The runtime folds such a transpose into the change of layout that a convolution needs."""

@@ -13,7 +13,7 @@ from forerun.graph.workload import Bindings
 from forerun.runtimes.calibration.calibrator import Timings
 from forerun.runtimes.child import progress
 from forerun.runtimes.onnxruntime.as_run import running
-from forerun.runtimes.onnxruntime.kernels import RUN_CALL, SMALL_OP, is_small
+from forerun.runtimes.onnxruntime.kernels import COLD, RUN_CALL, SMALL_OP, is_small
 from forerun.runtimes.onnxruntime.optimized import save_rewritten
 from forerun.runtimes.onnxruntime.probes import matrix, movement, vector  # noqa: F401 (they enter recipes)
 from forerun.runtimes.onnxruntime.probes.bench import HARNESS, Bench
@@ -25,7 +25,7 @@ _LEAST_PASSES, _MOST_PASSES = 3, 25
 _SHARE_OF_LOADING = 0.2
 _CHAIN = 100  # rounds of shape arithmetic
 _LAYER = 512  # a square float32 weight of this side is 1 MiB
-_LAYERS = (1, 4, 12, 20, 32, 72)
+_LAYERS = (1, 4, 10, 16, 28, 64)
 
 
 def benches() -> list[Bench]:
@@ -40,6 +40,7 @@ def benches() -> list[Bench]:
     for place, index in enumerate(random.permutation(len(planned)).tolist()):
         (recipe, size), bench = planned[index], made[place % len(made)]
         recipe.build(bench, Draw(bench, size))
+        bench.end_probe()
     return made
 
 
@@ -83,16 +84,20 @@ class _Unprofiled:
         self._times_ns: list[list[float]] = []
 
     def run(self) -> None:
-        self._times_ns.append([run() for run in self._runs])
+        """The largest model runs last, and leaves the caches cold."""
+        warm = [median([run() for _ in range(7)][4:]) for run in self._runs]
+        cold_ns = self._runs[0]()
+        self._runs[-1]()
+        self._times_ns.append([self._runs[1]() - cold_ns, *warm])
 
     def results(self) -> tuple[list[list[float]], list[tuple[int, float]]]:
-        """By pass, the times of a small op and of a call; and `Timings.cached_weights`."""
-        empty, chain, *layers = np.transpose(self._times_ns)
-        small_ns = np.maximum(chain - empty, 1) / (_CHAIN * _OPS_PER_ROUND)
+        """By pass, the times of a small op, warm and cold, and of a call; and `Timings.cached_weights`."""
+        cold, empty, chain, *layers = np.transpose(self._times_ns)
+        small_ns, cold_ns = np.maximum([chain - empty, cold], 1) / (_CHAIN * _OPS_PER_ROUND)
         each_ns = np.maximum(np.median(layers - empty, axis=1) / _LAYERS - np.median(small_ns), 1)
         shares = np.minimum.accumulate((each_ns / each_ns[-1])[::-1])[::-1]
         cached = [(4 * _LAYER**2 * n, float(share)) for n, share in zip(_LAYERS, shares, strict=True)]
-        return np.transpose([small_ns, empty]).tolist(), cached
+        return np.transpose([small_ns, cold_ns, empty]).tolist(), cached
 
 
 _OPS_PER_ROUND = 6
@@ -114,18 +119,16 @@ def _layers(bench: Bench, x: str, count: int) -> str:
 
 def _runner(threads: int, build: Callable[[Bench, str, int], str], count: int) -> Callable[[], float]:
     bench = Bench()
-    model = bench.model([build(bench, bench.fresh(1, _LAYER), count)])
+    build(bench, bench.fresh(1, _LAYER), count)
+    bench.end_probe()
     # Optimising would work out the shapes.
-    session = open_session(model, _options(threads, optimize=build is _layers))
+    session = open_session(bench.model(), _options(threads, optimize=build is _layers))
     inputs = bench.inputs()
 
     def run() -> float:
-        times_ns = []
-        for _ in range(7):
-            start_ns = time.perf_counter_ns()
-            session.run(None, inputs)
-            times_ns.append(time.perf_counter_ns() - start_ns)
-        return median(times_ns[4:])
+        start_ns = time.perf_counter_ns()
+        session.run(None, inputs)
+        return time.perf_counter_ns() - start_ns
 
     return run
 
@@ -158,7 +161,11 @@ class Probes:
 
     def timings(self) -> dict[int, Timings]:
         """Ends the sessions' profiles."""
-        ops = [op for named in self._ops for op in named.values()] + [Op(SMALL_OP), Op(RUN_CALL)]
+        ops = [op for named in self._ops for op in named.values()] + [
+            Op(SMALL_OP),
+            Op(SMALL_OP, attributes={COLD: 1}),
+            Op(RUN_CALL),
+        ]
         timings = {}
         for count, sessions in self._profiled.items():
             quick, cached = self._unprofiled[count].results()

@@ -168,6 +168,11 @@ def _reduction(bench: Bench, draw: Draw, variant: tuple[str, int]) -> None:
         bench.add(op_type, x, bench.literal([axis]))
 
 
+@recipe(*SLOW)
+def _count(bench: Bench, draw: Draw) -> None:
+    bench.add("ReduceSum", bench.fresh(*draw.rows(4), dtype="int64"), bench.literal([1]))
+
+
 @recipe(*SLOW, 0, 1)
 def _cumulative(bench: Bench, draw: Draw, axis: int) -> None:
     bench.add("CumSum", bench.fresh(*draw.rows()), bench.literal(axis))
