@@ -103,6 +103,13 @@ def test_an_open_batch_is_one_and_other_open_dimensions_are_refused():
         forerun.load(sequence, shapes={"x": (2, 3, 5)})
 
 
+def test_an_empty_shape_in_an_old_graph_is_not_a_scalar():
+    graph = message(source("x", "Placeholder"), node("y", "Relu", "x"), "versions { producer: 21 }")
+    assert forerun.load(graph, unknown_as_one=True).graph.spec("y").shape is None
+    graph.versions.producer = 22
+    assert forerun.load(graph).graph.spec("y").shape == ()
+
+
 def test_a_feed_cuts_off_an_input_that_has_no_shape():
     graph = message(source("x", "Placeholder", -1, -1), node("y", "Relu", "x"), node("z", "Tanh", "y"))
     assert predict(graph, feeds=["y"], shapes={"y": (2, 8)}).flops == 16

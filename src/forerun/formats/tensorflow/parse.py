@@ -15,7 +15,7 @@ from forerun.formats.tensorflow.attributes import plain
 from forerun.formats.tensorflow.body import Body
 from forerun.formats.tensorflow.kinds import Kind
 from forerun.formats.tensorflow.order import in_order
-from forerun.formats.tensorflow.protos import DTYPES, AttrValue, FunctionDef, OpDef
+from forerun.formats.tensorflow.protos import DTYPES, AttrValue, FunctionDef, OpDef, message_class
 from forerun.formats.tensorflow.signatures import MOST_OUTPUTS, Signature
 from forerun.formats.tensorflow.values import EVALUATED
 from forerun.graph.graph import CONTROL
@@ -24,6 +24,8 @@ from forerun.graph.walks import owners
 
 # Field numbers.
 _GRAPH_NODE, _GRAPH_LIBRARY, _LIBRARY_FUNCTION, _FUNCTION_SIGNATURE, _FUNCTION_NODE = 1, 2, 1, 1, 3
+_GRAPH_VERSIONS = 4
+_FIRST_WITH_SCALAR_INPUTS = 22  # before this version, an empty shape meant that the rank was not known
 _DECIDING = {"Range", kinds.RESULTS} | kinds.SWITCHES | kinds.CONDITIONALS | kinds.LOOPS
 
 
@@ -51,6 +53,9 @@ class Library:
                     if number == _LIBRARY_FUNCTION:
                         self._add_function(function)
             self.main = self._parse(data, nodes, None)
+            versions = b"".join(part.tobytes() for part in _between(data, nodes.span, _GRAPH_VERSIONS))
+            if 0 < message_class("VersionDef").FromString(versions).producer < _FIRST_WITH_SCALAR_INPUTS:
+                self.main = replace(self.main, kinds=[_open_if_scalar(kind) for kind in self.main.kinds])
 
     def _add_function(self, data: wire.Bytes) -> None:
         found = (content for number, content in wire.fields(data) if number == _FUNCTION_SIGNATURE)
@@ -147,6 +152,11 @@ class Library:
         exact = [self._kind(data, nodes, node, body.names, exact=True) for node in wanted[first].tolist()]
         body.kind_index[wanted] = len(body.kinds) + index
         return replace(body, kinds=[*body.kinds, *exact])
+
+
+def _open_if_scalar(kind: Kind) -> Kind:
+    is_scalar = kind.type in kinds.PLACEHOLDERS and kind.attributes.get("shape") == ()
+    return replace(kind, attributes={**kind.attributes, "shape": None}) if is_scalar else kind
 
 
 def _scan(data: wire.Bytes, node_field: int) -> wire.Nodes:

@@ -22,8 +22,7 @@ from forerun.graph.tensor import Shape, TensorSpec
 def declared_shape(attributes: Mapping[str, Any]) -> Shape | None:
     shape: Shape | None = attributes.get("shape")
     recorded = attributes.get("_output_shapes") or [None]
-    # Old graphs wrote a shape of unknown rank as that of a scalar.
-    return refined(shape or None, recorded[0]) if recorded[0] else shape
+    return refined(shape, recorded[0])
 
 
 @shape_rule("*", domain=DOMAIN)
