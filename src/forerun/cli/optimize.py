@@ -1,0 +1,114 @@
+"""`forerun optimize` and `forerun run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from forerun.cli import options
+from forerun.cli.output import print_json, say
+from forerun.errors import InputError
+from forerun.units import parse_time_ns
+
+
+def optimize(
+    model: options.Model,
+    *,
+    goal: Annotated[str, Option("--goal", metavar="GOAL", help="latency, throughput or memory.")] = "latency",
+    on: options.On = None,
+    output: Annotated[
+        Path | None, Option("-o", "--output", metavar="PLAN_DIR", help="Write the plan and its models.")
+    ] = None,
+    time_limit: Annotated[
+        str | None, Option(metavar="SECONDS", help="Default: 5, or none with --iterations.")
+    ] = None,
+    seed: Annotated[int, Option(min=0, metavar="N", help="With --iterations, the result repeats.")] = 0,
+    iterations: Annotated[int | None, Option(min=0, metavar="N", help="Moves for the search to try.")] = None,
+    unrestricted: Annotated[
+        bool, Option("--unrestricted", help="For throughput: data may come back to a device.")
+    ] = False,
+    optimizer: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Run prune, identity, cse or a plug-in before the search. Repeatable."),
+    ] = None,
+    portable: Annotated[
+        bool, Option("--portable", help="Write the model's own nodes, never ONNX Runtime's rewriting.")
+    ] = False,
+    binding: options.Binding,
+    costs: options.Costs = "auto",
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Find a better placement, pipeline or order, and say how far from the best it can be."""
+    from forerun.api.optimizing import optimize
+    from forerun.optimizers.goals import goal_named, shortfalls
+    from forerun.optimizers.plans.location import check_plan_destination
+    from forerun.report.plans import plan_summary, search_progress
+    from forerun.report.terminal import show
+    from forerun.units import format_bytes
+
+    if output:
+        check_plan_destination(output.expanduser(), (model, on, costs))
+    with search_progress(goal_named(goal)) as report:
+        plan = optimize(
+            model,
+            on,
+            goal=goal,
+            time_limit=None if time_limit is None else parse_time_ns(time_limit) / 1e9,
+            seed=seed,
+            iterations=iterations,
+            contiguous=not unrestricted,
+            optimizers=optimizer or (),
+            costs=costs,
+            threads=threads,
+            on_progress=report,
+            **binding.options(),
+        )
+    if output:
+        plan.save(output, portable=portable)
+    for warning in plan.warnings:
+        say("warning", warning)
+    if as_json:
+        print_json(plan.to_dict())
+    else:
+        show(*plan_summary(plan, on, output))
+    for device, size in shortfalls(plan.prediction_after).items():
+        say("failed", f"the best plan found does not fit: {device} is short of {format_bytes(size)}")
+    if not plan.fits:
+        raise Exit(1)
+
+
+def run(
+    plan: Annotated[Path, Argument(metavar="PLAN_DIR", help="What `forerun optimize -o` wrote.")],
+    *,
+    steps: Annotated[
+        int | None, Option(min=1, metavar="N", help="Timed samples. Default: two seconds of them.")
+    ] = None,
+    inputs: Annotated[
+        Path | None, Option(metavar="FILE.npz", help="Inputs by name, in place of made-up ones.")
+    ] = None,
+    timeout: Annotated[str, Option(metavar="SECONDS", help="The limit for loading, and for timing.")] = "600",
+    as_json: options.Json = False,
+) -> None:
+    """Carry out a plan here, check its outputs against the original model, and measure it."""
+    from rich.console import Console
+
+    from forerun.api.optimizing import run
+    from forerun.report.plans import run_summary
+    from forerun.report.terminal import show
+
+    if not (timeout_ns := parse_time_ns(timeout)):
+        raise InputError("--timeout must be above 0")
+    with Console(stderr=True).status("reading") as status:
+        result = run(plan, steps=steps, inputs=inputs, timeout_s=timeout_ns / 1e9, on_progress=status.update)
+    for warning in result.warnings:
+        say("warning", warning)
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        show(*run_summary(result))
+    for check in result.outputs:
+        if check.matches is False:
+            say("failed", f'output "{check.name}" differs from the original model\'s')
+    if not result.outputs_match:
+        raise Exit(1)

@@ -1,0 +1,1 @@
+"""Optimizers, the driver that runs them, and the plans that they lead to."""

@@ -1,0 +1,206 @@
+"""Run optimizers in turn, score what they propose, and keep only gains."""
+
+import logging
+import math
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from threading import Thread
+from typing import Literal
+
+from forerun.errors import InputError
+from forerun.estimate.analytical import AnalyticalCostEstimator
+from forerun.estimate.estimator import CostEstimator
+from forerun.estimate.prediction import Prediction
+from forerun.graph.graph import CONTROL, Graph
+from forerun.graph.workload import Workload
+from forerun.hardware.cluster import Cluster
+from forerun.optimizers.goals import figure, goal_named
+from forerun.optimizers.interface import GraphOptimizer
+from forerun.optimizers.named import optimizer_named
+from forerun.optimizers.search import Goal
+from forerun.optimizers.stubs import Stubbed
+
+Verdict = Literal["kept", "no gain", "nothing to change", "failed", "out of time"]
+
+_WAKE_S = 0.02
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One call of one optimizer."""
+
+    optimizer: str
+    verdict: Verdict
+    score: float | None = None
+    reason: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Optimized:
+    workload: Workload
+    """With the best graph."""
+    before: Prediction
+    after: Prediction
+    attempts: Sequence[Attempt]
+    interrupted: bool
+
+
+def run_optimizers(
+    optimizers: Sequence[GraphOptimizer | str],
+    cluster: Cluster,
+    workload: Workload,
+    estimator: CostEstimator | None = None,
+    *,
+    goal: str = "latency",
+    rounds: int = 2,
+    time_limit: float | None = None,
+    strict: bool = False,
+) -> Optimized:
+    """Go through the list up to `rounds` times. With `strict`, a failure or an overrun is raised."""
+    deadline = deadline_after(time_limit)
+    chosen = [optimizer_named(each) for each in optimizers]
+    driver = Driver(cluster, workload, estimator or AnalyticalCostEstimator(cluster), goal_named(goal))
+    driver.run(chosen, deadline, rounds=rounds, strict=strict)
+    return Optimized(driver.best, driver.before, driver.after, driver.attempts, driver.interrupted)
+
+
+def deadline_after(time_limit: float | None) -> float | None:
+    if time_limit is not None and not 0 < time_limit < math.inf:
+        raise InputError(f"the time limit must be above 0 seconds, not {time_limit:g}")
+    return None if time_limit is None else time.time() + time_limit
+
+
+class Driver:
+    """Holds the best graph so far, which nothing that an optimizer does can take away."""
+
+    def __init__(self, cluster: Cluster, workload: Workload, estimator: CostEstimator, goal: Goal) -> None:
+        self._cluster, self._goal = cluster, goal
+        self.score_with(estimator, workload)
+        self.best = workload
+        self.before = self.after = estimator.predict_costs(workload.graph)
+        self.attempts: list[Attempt] = []
+        self.interrupted = False
+        self.last_scored: Prediction | None = None
+
+    def score_with(self, estimator: CostEstimator, workload: Workload, *, keep_ties: bool = False) -> None:
+        """Later proposals are taken as graphs of this workload."""
+        estimator.initialize(workload)
+        self._estimator, self._frame, self._keep_ties = estimator, workload, keep_ties
+
+    def run(
+        self,
+        optimizers: Sequence[GraphOptimizer],
+        deadline: float | None,
+        *,
+        rounds: int = 2,
+        strict: bool = False,
+    ) -> None:
+        for _ in range(rounds):
+            proposed = False
+            for optimizer in optimizers:
+                if self.interrupted:
+                    return
+                if deadline is not None and time.time() > deadline:
+                    self._record(optimizer, TimeoutError("no time was left for it"), strict)
+                    return
+                optimizer.deadline = deadline
+                try:
+                    proposed |= self._try(optimizer)
+                except KeyboardInterrupt:
+                    self.interrupted = True
+                except (Exception, SystemExit) as error:
+                    self._record(optimizer, error, strict)
+                    if isinstance(error, _AbandonedError):
+                        return
+            if not proposed:
+                return
+
+    def _record(self, optimizer: GraphOptimizer, error: BaseException, strict: bool) -> None:
+        if strict and not self.interrupted:
+            error.add_note(f'in optimizer "{optimizer.name}"')
+            raise error
+        late = isinstance(error, TimeoutError)
+        reason = str(error) if late or isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        self.attempts.append(Attempt(optimizer.name, "out of time" if late else "failed", reason=reason))
+        logging.getLogger("forerun").warning('optimizer "%s" is left out: %s', optimizer.name, reason)
+
+    def _try(self, optimizer: GraphOptimizer) -> bool:
+        """Whether it proposed anything."""
+        stubbed = None if optimizer.uses_function_library else Stubbed(self.best)
+        seen = stubbed.workload if stubbed else self.best
+        proposal = self._ask(optimizer, seen)
+        if proposal is None or proposal is seen.graph:
+            self.attempts.append(Attempt(optimizer.name, "nothing to change"))
+            return False
+        if not isinstance(proposal, Graph):
+            raise InputError(f"it returned a {type(proposal).__name__}, not a Graph or None")
+        try:
+            graph = _checked(proposal, seen)
+            graph = stubbed.with_bodies(graph) if stubbed else graph
+            self.last_scored = prediction = self._estimator.predict_costs(graph)
+        except Exception:
+            optimizer.feedback(self._cluster, seen, proposal, math.inf)
+            raise
+        new, old = self._rank(prediction, graph), self._rank(self.after, self.best.graph)
+        kept = new < old or (self._keep_ties and new == old)
+        if kept:
+            self.best, self.after = self._frame.with_graph(graph), prediction
+        score = figure(prediction, self._goal) if prediction.fits or self._goal == "memory" else math.inf
+        self.attempts.append(Attempt(optimizer.name, "kept" if kept else "no gain", score))
+        optimizer.feedback(self._cluster, seen, proposal, score)
+        return True
+
+    def _rank(self, prediction: Prediction, graph: Graph) -> tuple[bool, int, int]:
+        """Fitting comes first. A smaller graph that does as well is a gain too."""
+        return not prediction.fits, figure(prediction, self._goal), len(graph)
+
+    def _ask(self, optimizer: GraphOptimizer, workload: Workload) -> object:
+        """In a thread of its own, so that one that never returns can be left behind."""
+        answer: Future[object] = Future()
+
+        def work() -> None:
+            try:
+                answer.set_result(optimizer.optimize(self._cluster, workload))
+            except BaseException as error:
+                answer.set_exception(error)
+
+        deadline, grace_s = optimizer.deadline, optimizer.grace_s
+        Thread(target=work, daemon=True).start()
+        while not answer.done():
+            if deadline is not None and grace_s is not None and time.time() > deadline + grace_s:
+                raise _AbandonedError("it did not return by its deadline")
+            try:
+                wait([answer], _WAKE_S)
+            except KeyboardInterrupt:
+                if self.interrupted:  # a second Ctrl-C waits for nothing
+                    raise
+                self.interrupted = True
+                optimizer.deadline = deadline = time.time()
+        return answer.result()
+
+
+class _AbandonedError(TimeoutError):
+    pass
+
+
+def _checked(graph: Graph, workload: Workload) -> Graph:
+    """In a topological order, and with all that the caller feeds and fetches."""
+    if ((graph.input_node < 0) | (graph.input_node >= len(graph))).any():
+        raise InputError("its graph reads a node that is not in it")
+    outputs = graph.output_start[graph.input_node + 1] - graph.output_start[graph.input_node]
+    if ((graph.input_port < CONTROL) | (graph.input_port >= outputs)).any():
+        raise InputError("its graph reads an output that a node does not have")
+    graph, old = graph.sorted(), workload.graph
+    results = workload.fetches or [f"^{old.names[node]}" for node in old.sinks().tolist()]
+    for tensor in (*workload.feeds, *results):
+        try:
+            port = graph.port(tensor).port
+        except InputError:
+            raise InputError(
+                f'its graph lacks "{tensor.removeprefix("^")}", which is fed or fetched'
+            ) from None
+        if CONTROL not in (port, old.port(tensor).port) and graph.spec(tensor) != old.spec(tensor):
+            raise InputError(f'in its graph "{tensor}" is {graph.spec(tensor)}, not {old.spec(tensor)}')
+    return graph

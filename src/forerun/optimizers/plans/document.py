@@ -1,0 +1,110 @@
+"""plan.json."""
+
+import json
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from forerun.errors import InputError
+from forerun.files import about, read_text
+from forerun.graph.workload import Bindings, Policy
+from forerun.hardware.cluster import Device, Link
+from forerun.optimizers.plans.location import FORMAT, PLAN_FILE
+from forerun.optimizers.search import Goal
+from forerun.validation import check_version, explain
+
+VERSION = 1
+_MOST_BYTES = 2 << 30
+
+
+def inside(name: str) -> str:
+    path = PurePosixPath(name.replace("\\", "/"))
+    if path.is_absolute() or Path(name).anchor or ".." in path.parts or not path.parts or "\0" in name:
+        raise InputError(f'"{name}" is not a file in the plan\'s folder')
+    return name
+
+
+_File = Annotated[str, AfterValidator(inside)]
+_Figure = Annotated[int, Field(ge=0)]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Source(_Record):
+    """A model in the plan's folder or, if it is not a file, the name that it is loaded by."""
+
+    file: _File | None = None
+    sha256: str | None = None
+    """Of a single file. External weights are left out."""
+    reference: Annotated[str, Field(pattern="^(?i:hf):")] | None = None
+    bindings: Bindings = Bindings()
+    as_read: bool = True
+    """False if forerun wrote the file, which then lacks the nodes that no fetch needs."""
+
+
+class StageFile(_Record):
+    file: _File
+    device: str
+    inputs: list[str]
+    outputs: list[str]
+    session_options: dict[str, Any] = {}
+
+
+class Tie(_Record):
+    """Stages cut from a runtime's own rewriting hold kernels and layouts that it chose for one processor."""
+
+    runtime: str
+    version: str
+    processor: str
+
+
+class PlanFile(_Record):
+    format: Literal["forerun-plan"] = "forerun-plan"
+    version: int = VERSION
+    model: str
+    model_format: str
+    goal: Goal
+    unit: str
+    before: _Figure
+    after: _Figure
+    lower_bound: _Figure
+    optimal: bool
+    scope: str = ""
+    original: Source
+    rewritten: Source | None = None
+    """The model that is placed and ordered, where optimizers changed its nodes."""
+    devices: list[Device]
+    links: list[Link] = []
+    processor: str | None = None
+    """Of the machine that "local" meant."""
+    costs: str
+    costs_file: _File | None = None
+    runtime_graph: bool = False
+    """Whether the costs apply to the graph that ONNX Runtime runs, though they do not ask for that."""
+    policy: Policy
+    keeps_order: bool
+    tied_to: Tie | None = None
+    stages: list[StageFile] = []
+    files: list[_File] = []
+    placement: dict[str, str]
+    order: list[str]
+
+
+def read_document(folder: Path) -> PlanFile:
+    with about(folder / PLAN_FILE):
+        try:
+            document = json.loads(read_text(folder / PLAN_FILE, _MOST_BYTES))
+        except InputError:
+            raise
+        except (ValueError, RecursionError):
+            raise InputError("it is damaged or truncated: it is not whole JSON") from None
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise InputError(f'it is not a plan: it lacks "format": "{FORMAT}"')
+        check_version(document.get("version"), VERSION)
+        try:
+            return PlanFile.model_validate(document)
+        except ValidationError as error:
+            raise explain(error, document, ()) from None

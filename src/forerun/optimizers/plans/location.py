@@ -1,0 +1,89 @@
+"""Where a plan is, and where one may be written."""
+
+import json
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from os import PathLike
+from pathlib import Path
+
+from forerun.errors import InputError, some_of
+from forerun.files import about
+
+FORMAT = "forerun-plan"
+PLAN_FILE = "plan.json"
+
+
+def is_plan(source: str | PathLike[str]) -> bool:
+    """A plan's folder, or its plan.json, which a task graph may also be called."""
+    path = Path(source).expanduser()
+    with suppress(OSError, ValueError):
+        if path.name == PLAN_FILE and path.is_file():
+            with path.open("rb") as file:
+                return FORMAT.encode() in file.read(200)
+        return (path / PLAN_FILE).is_file()
+    return False
+
+
+def plan_folder(source: str | PathLike[str]) -> Path:
+    path = Path(source).expanduser()
+    if not is_plan(path):
+        cause = f"it is not a folder with a {PLAN_FILE}" if path.exists() else "there is no such folder"
+        raise InputError(f"{path}: {cause}; `forerun optimize MODEL -o FOLDER` writes a plan")
+    return path if path.is_dir() else path.parent
+
+
+def check_plan_destination(folder: Path, inputs: Iterable[object]) -> None:
+    """Only an empty folder or an earlier plan, with nothing else in it, may be replaced."""
+    with about(folder):
+        target = folder.resolve()
+        if not target.parent.is_dir():
+            raise InputError(f"there is no folder {folder.parent}")
+        for source in (Path(each).expanduser() for each in inputs if isinstance(each, str | PathLike)):
+            if source.exists() and (
+                source.resolve().is_relative_to(target) or target.is_relative_to(source.resolve())
+            ):
+                raise InputError(f"the plan would change {source}, which is an input; choose another folder")
+        if not target.exists():
+            return
+        if not target.is_dir():
+            raise InputError("it is a file, and a plan is a folder")
+        if Path.cwd().is_relative_to(target):
+            raise InputError("it is the working folder, which cannot be replaced; name a new one")
+        if strangers := sorted(set(files_in(target)) - _listed_files(target)):
+            raise InputError(
+                f"it holds {some_of(strangers, 3)}, which is no part of a plan; choose another folder"
+            )
+
+
+def files_in(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+
+
+def _listed_files(folder: Path) -> set[str]:
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        document = json.loads((folder / PLAN_FILE).read_bytes())
+        if document["format"] == FORMAT:
+            return {PLAN_FILE, *document["files"]}
+    return set()
+
+
+@contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """A new folder to fill, which takes the place of `folder` only once it is whole."""
+    target = folder.resolve()
+    partial = target.with_name(f".{secrets.token_hex(6)}.partial")
+    old = partial.with_suffix(".old")
+    with about(folder):
+        partial.mkdir()
+        try:
+            yield partial
+            if target.exists():
+                target.rename(old)
+            partial.rename(target)
+        finally:
+            if old.exists() and not target.exists():
+                old.rename(target)
+            for leftover in (partial, old):
+                shutil.rmtree(leftover, ignore_errors=True)

@@ -1,0 +1,154 @@
+"""Write a plan's folder, which needs nothing outside it."""
+
+import hashlib
+import json
+import logging
+import shutil
+from collections import Counter
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+
+from forerun.costs.model import CostModel
+from forerun.errors import InputError
+from forerun.estimate.analytical import AnalyticalCostEstimator
+from forerun.graph.graph import Graph
+from forerun.graph.workload import Workload
+from forerun.hardware.cluster import Device
+from forerun.hardware.local import LOCAL, processor_name
+from forerun.optimizers.bodies import format_of
+from forerun.optimizers.goals import figure
+from forerun.optimizers.plans.document import PlanFile, Source
+from forerun.optimizers.plans.files import ORIGINAL, ModelFiles, files_for
+from forerun.optimizers.plans.location import PLAN_FILE, check_plan_destination, files_in, replacing
+from forerun.optimizers.plans.plan import Plan, Setting
+from forerun.optimizers.plans.reading import load_plan
+from forerun.optimizers.runtime_graph import OnRuntimeGraph
+from forerun.runtimes.calibration.calibrator import default_path, runtime_of
+
+
+def write_plan(plan: Plan, folder: Path, portable: bool) -> None:
+    setting, workload = plan._setting, plan.workload
+    given, model_format = setting.given, format_of(setting.given)
+    check_plan_destination(folder, (setting.source, getattr(given.model, "path", None), setting.costs))
+    files, model = files_for(model_format), workload.planned.model
+    with replacing(folder) as new:
+        if model_format == "tasks":  # the placed graph holds all that the given one does
+            original, rewritten = _written(files, workload, new / "tasks.json", new), None
+        else:
+            original, rewritten = _original(files, setting, new), None
+            if not _same_nodes(workload.graph, given.graph):
+                rewritten = _written(files, plan._searched, new / f"rewritten{files.suffix}", new)
+        stages = files.stages(plan, new, portable)
+        costs, costs_file = _kept_costs(setting, model, new)
+        devices = _kept_devices(setting, model, new)
+        document = PlanFile(
+            model_format=model_format,
+            **{
+                key: getattr(plan, key) for key in ("model", "goal", "unit", "before", "after", "lower_bound")
+            },
+            **{key: getattr(plan, key) for key in ("optimal", "scope", "placement", "order")},
+            original=original,
+            rewritten=rewritten,
+            devices=devices,
+            links=list(setting.cluster.links),
+            processor=processor_name() if any(device.like == LOCAL for device in devices) else None,
+            costs=costs,
+            costs_file=costs_file,
+            runtime_graph=isinstance(model, OnRuntimeGraph),
+            policy=workload.policy,
+            keeps_order=workload.keeps_order,
+            tied_to=stages.tied_to,
+            stages=list(stages.files),
+            files=files_in(new),
+        )
+        (new / PLAN_FILE).write_text(json.dumps(document.model_dump(mode="json"), indent=1) + "\n", "utf-8")
+        if not (rewritten or original).as_read and not (model_format == "tasks" and given.model):
+            _check_reads_back(plan, new)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _original(files: ModelFiles, setting: Setting, folder: Path) -> Source:
+    given, source = setting.given, setting.source
+    (folder / ORIGINAL).mkdir()
+    if given.model and _is_as_read(given):
+        if isinstance(source, str) and source[:3].lower() == "hf:":
+            local = Path(source[3:]).expanduser()
+            return Source(
+                reference=f"hf:{local.resolve()}" if local.is_dir() else source, bindings=given.bindings
+            )
+        if copy := files.copy(given, folder / ORIGINAL):
+            digest = sha256(copy) if copy.is_file() else None
+            return Source(file=copy.relative_to(folder).as_posix(), sha256=digest, bindings=given.bindings)
+    return _written(files, given, folder / ORIGINAL / f"model{files.suffix}", folder)
+
+
+def _written(files: ModelFiles, workload: Workload, path: Path, folder: Path) -> Source:
+    bindings = files.write(workload, path)
+    name = path.relative_to(folder).as_posix()
+    return Source(file=name, sha256=sha256(path), bindings=bindings, as_read=False)
+
+
+def _is_as_read(workload: Workload) -> bool:
+    assert workload.model
+    read = workload.model.bind(workload.bindings)
+    same_ends = (*workload.feeds, "", *workload.fetches) == (*read.feeds, "", *read.fetches)
+    return same_ends and _same_nodes(workload.graph, read.graph)
+
+
+def _same_nodes(first: Graph, second: Graph) -> bool:
+    """Whatever their devices and their order."""
+
+    def nodes(graph: Graph) -> Counter[object]:
+        ops = {op: (op.domain, op.type, repr(op.attributes), op.outputs, repr(op.work)) for op in graph.ops}
+        return Counter((n.name, ops[n.op], n.inputs, n.outputs, n.after, n.repeats) for n in graph)
+
+    return first.structure is second.structure or (
+        len(first) == len(second) and nodes(first) == nodes(second)
+    )
+
+
+def _kept_costs(setting: Setting, model: CostModel, folder: Path) -> tuple[str, str | None]:
+    """A name or a file that will give the same prices after this machine has been calibrated anew."""
+    costs = setting.costs
+    if isinstance(costs, CostModel):
+        return costs.name, None
+    if (path := Path(costs).expanduser()).is_file() and (isinstance(costs, PathLike) or costs != model.name):
+        shutil.copyfile(path, folder / "costs.json")
+        return model.name, "costs.json"
+    return "roofline" if model.name == "roofline" else str(costs), None
+
+
+def _kept_devices(setting: Setting, model: CostModel, folder: Path) -> list[Device]:
+    """With their calibrations, this machine's included, copied into the plan."""
+    runtime = runtime_of(setting.given)
+    own = default_path(runtime) if runtime and "calibrated" in model.name else None
+    copies: dict[Path, Path] = {}
+    devices = []
+    for device in setting.cluster.devices:
+        path = device.calibration or (own if device.like == LOCAL else None)
+        if path and path.is_file() and path not in copies:
+            copies[path] = Path(f"calibration-{len(copies)}.json")
+            shutil.copyfile(path, folder / copies[path])
+        devices.append(replace(device, calibration=copies.get(path) if path else None))
+    return devices
+
+
+def _check_reads_back(plan: Plan, folder: Path) -> None:
+    """A graph that was built or rewritten in Python may hold what no file can."""
+    try:
+        workload = load_plan(folder, {})
+        estimator = AnalyticalCostEstimator(plan._setting.cluster, costs=plan.workload.planned.model)
+        estimator.initialize(workload)
+        read = figure(estimator.predict_costs(workload.graph), plan.goal)
+    except InputError as error:
+        raise InputError(f"the graph cannot be written as a model that reads back: {error}") from None
+    if read != plan.after:
+        logging.getLogger("forerun").warning(
+            "a file cannot hold all of this graph: the written plan is predicted at %s %s, not %s",
+            *(f"{read:,}", plan.unit, f"{plan.after:,}"),
+        )

@@ -1,0 +1,89 @@
+"""Between the user's nodes and the nodes that run, which a runtime may have folded and fused."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from forerun.compiled import Indices, Int64s
+from forerun.errors import InputError
+from forerun.graph.graph import Graph
+from forerun.graph.walks import owners
+from forerun.hardware.placer import Placer, groups_of
+from forerun.schedule.program import Program
+
+_NONE = -1
+
+
+def projected(
+    written: Graph,
+    program: Program,
+    origins: Mapping[str, Sequence[str]],
+    placer: Placer,
+    placement: Indices,
+    order: Int64s | Indices,
+) -> Graph:
+    """The user's graph, placed and ordered as the program's nodes are.
+
+    The nodes of one fusion share a device and follow each other. One that does not run comes just before
+    the first that reads it.
+    """
+    names, devices = program.names, placement.tolist()
+    pairs = [
+        (written.position(name), devices[node])
+        for node in order.tolist()
+        for name in (origins.get(names[node], ()) if origins else (names[node],))
+        if name in written
+    ]
+    positions, chosen = np.array(pairs, np.int32).reshape(-1, 2).T
+    device = np.full(len(written), _NONE, np.int32)
+    device[positions] = chosen
+    idle = np.flatnonzero(device == _NONE).astype(np.int32)
+    if len(idle):
+        device = _with_idle_nodes(written, device, idle, placer)
+    placed = written.placed(device + 1, ("", *program.cluster.names))
+    return placed.take(np.concatenate((positions, idle))).sorted()
+
+
+def _with_idle_nodes(graph: Graph, running: Indices, idle: Indices, placer: Placer) -> Indices:
+    """One that looks at a computed tensor, as Shape does, stays with it. The others go with a reader."""
+    device, sources = running.tolist(), graph.input_node.tolist()
+    edges = list(zip(owners(graph.input_start).tolist(), sources, strict=True))
+    for reader, source in edges:
+        if device[reader] == _NONE:
+            device[reader] = int(running[source])
+    for reader, source in reversed(edges):
+        if device[source] == _NONE:
+            device[source] = device[reader]
+    default, pinned = placer.preference()[0], set()
+    for node in idle.tolist():
+        allowed: Sequence[int] = ()
+        if request := graph.device_names[graph.device_index[node]]:
+            pinned.add(node)
+            with suppress(InputError):  # only of a node that no fetch needs
+                allowed = placer.matching(request)
+        if device[node] == _NONE or (allowed and device[node] not in allowed):
+            device[node] = allowed[0] if allowed else default
+    for members in groups_of(graph).values():
+        leader = max(members, key=lambda node: (running[node] != _NONE, node in pinned))
+        for node in members:
+            if running[node] == _NONE:
+                device[node] = device[leader]
+    return np.array(device, np.int32)
+
+
+def arranged(graph: Graph, placement: dict[str, str], order: Sequence[str] | None) -> Graph:
+    """Nodes that `order` leaves out come just before the first that reads them."""
+    graph = graph.with_devices(placement)
+    if order is None:
+        return graph
+    listed = np.array([graph.position(name) for name in order], np.int32)
+    rest = np.setdiff1d(np.arange(len(graph), dtype=np.int32), listed)
+    return graph.take(np.concatenate((listed, rest))).sorted()
+
+
+def own_nodes(graph: Graph) -> list[int]:
+    """All but those that stand for an input or a stored tensor."""
+    implicit = np.array([op.implicit for op in graph.ops])[graph.op_index]
+    nodes: list[int] = np.flatnonzero(~implicit | (np.diff(graph.input_start) > 0)).tolist()
+    return nodes

@@ -1,0 +1,155 @@
+"""The searches for placement and order, as optimizers."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from forerun.compiled import Indices
+from forerun.costs.model import CostModel
+from forerun.estimate.cost_models import cost_model
+from forerun.estimate.priced import Priced
+from forerun.graph.graph import Graph
+from forerun.graph.workload import Workload
+from forerun.hardware.cluster import Cluster
+from forerun.hardware.placer import groups_of
+from forerun.optimizers.bodies import inseparable
+from forerun.optimizers.interface import GraphOptimizer
+from forerun.optimizers.projection import projected
+from forerun.optimizers.runtime_graph import in_place_only
+from forerun.optimizers.search import Budget, Goal, Problem, Progress, Solution, solve
+from forerun.schedule.program import Program, lower
+from forerun.schedule.simulate import simulate
+from forerun.schedule.timeline import Timeline
+
+_LEAST_S = 0.05
+
+
+class Search(GraphOptimizer):
+    """Proposes the workload's graph with a device for each node, in the order that the devices keep to."""
+
+    uses_function_library = True
+    grace_s = None  # it keeps its deadline, but may first have to compile its kernels
+
+    def __init__(
+        self,
+        goal: Goal,
+        *,
+        costs: str | CostModel = "auto",
+        contiguous: bool = True,
+        seed: int = 0,
+        iterations: int | None = None,
+        on_progress: Callable[[Progress], object] | None = None,
+    ) -> None:
+        self._goal, self._costs, self._contiguous = goal, costs, contiguous
+        self._seed, self._iterations, self._on_progress = seed, iterations, on_progress
+        self.withheld: Mapping[str, int] = {}
+        """Bytes to leave free on each device, for overheads that the search cannot see."""
+        self.solution: Solution | None = None
+        """Of the last call, with its lower bound."""
+
+    @property
+    def name(self) -> str:
+        return self._goal
+
+    def optimize(self, cluster: Cluster, workload: Workload) -> Graph | None:
+        priced = Priced.of(workload, cluster, cost_model(self._costs, workload, cluster))
+        nodes = priced.program.nodes
+        if not len(nodes):
+            return None
+        start = priced.place(workload.graph)[nodes]
+        allowed = priced.placer.allowed(
+            priced.cut.graph, priced.can_run | ~_is_among(nodes, priced.cut.graph)
+        )
+        allowed, leaders = allowed[nodes], _leaders(workload, priced)
+        unled = leaders < 0
+        allowed[unled] = start[unled, None] == np.arange(len(cluster.devices))
+        problem = Problem(
+            self._program(priced),
+            self._goal,
+            allowed=allowed,
+            groups=_groups(workload, leaders),
+            placement=start,
+            order=order_taken(simulate(priced.program, start, priced.policy)),
+            contiguous=self._contiguous,
+        )
+        self.solution = found = solve(problem, self._budget())
+        return projected(
+            workload.graph,
+            priced.program,
+            priced.workload.origins,
+            priced.placer,
+            found.placement,
+            found.order,
+        )
+
+    def _program(self, priced: Priced) -> Program:
+        """Which dead buffer a runtime hands on depends on the order, so the search assumes none."""
+        program = priced.program
+        if priced.workload.reuses:
+            program = lower(
+                program.graph,
+                priced.cut.fetches,
+                program.cluster,
+                priced.prices.durations(),
+                reuses=in_place_only(priced.workload),
+            )
+        devices = [
+            replace(device, reserved=device.reserved + self.withheld.get(device.name, 0))
+            for device in program.cluster.devices
+        ]
+        return replace(program, cluster=replace(program.cluster, devices=devices))
+
+    def _budget(self) -> Budget:
+        def report(progress: Progress) -> None:
+            if self.deadline_exceeded():
+                budget.stop.set()
+            if self._on_progress:
+                self._on_progress(progress)
+
+        left_s = None if self.deadline is None else max(self.deadline - time.time(), _LEAST_S)
+        budget = Budget(time_limit_s=left_s, iterations=self._iterations, seed=self._seed, on_progress=report)
+        return budget
+
+
+def order_taken(timeline: Timeline) -> np.ndarray:
+    """The program's nodes as they started."""
+    steps = timeline.order
+    return steps[steps < len(timeline.program.nodes)].astype(np.int64)
+
+
+def _is_among(nodes: Indices, graph: Graph) -> np.ndarray:
+    among = np.zeros((len(graph), 1), np.bool_)
+    among[nodes] = True
+    return among
+
+
+def _leaders(workload: Workload, priced: Priced) -> Indices:
+    """For each node that runs, the user's node that it takes its device from, or -1."""
+    written, program = workload.graph, priced.program
+    names = program.names
+    if priced.workload.origins and len(program.cluster.devices) > 1:
+        # The cost model alone knows its rule, so each node asks for a device of its own name.
+        labelled = written.placed(np.arange(1, len(written) + 1, dtype=np.int32), ("", *written.names))
+        ran = priced.model.as_run(priced.model.settle(workload.with_graph(labelled)), program.cluster).graph
+        names = [ran[name].device if name in ran else "" for name in names]
+    return np.array([written.position(name) if name in written else -1 for name in names], np.int32)
+
+
+def _groups(workload: Workload, leaders: Indices) -> Indices | None:
+    """Nodes share a device if their leaders are the same, of one group, or written as one node."""
+    graph = workload.graph
+    sets = [*groups_of(graph).values(), *([*map(graph.position, each)] for each in inseparable(workload))]
+    labels = np.arange(len(graph))
+    if sets:
+        from scipy.sparse import coo_array
+        from scipy.sparse.csgraph import connected_components
+
+        pairs = np.array([(members[0], node) for members in sets for node in members]).T
+        joined = coo_array((np.ones(pairs.shape[1]), tuple(pairs)), shape=(len(graph), len(graph)))
+        labels = connected_components(joined, directed=False)[1]
+    led = leaders >= 0
+    groups = np.where(led, labels[leaders], -1).astype(np.int32)
+    groups[led & (np.bincount(groups[led], minlength=len(graph))[groups] < 2)] = -1
+    return groups if (groups >= 0).any() else None
