@@ -8,12 +8,16 @@ from rich.text import Text
 
 from forerun.estimate.prediction import Prediction
 from forerun.estimate.results import DeviceResult, Share
-from forerun.report import language
+from forerun.report import language, wording
 from forerun.report.terminal import literal, shortened, table
+from forerun.report.wording import against_capacity, percent
 from forerun.units import format_bytes, format_count, format_time
 
 _TOP = 5
 _MOST_ROWS = 8
+_MOST_HELP = 4
+_LEAST_SAVING = 0.02
+_STYLES = {"": "", "good": "green", "doubtful": "yellow", "bad": "bold red"}
 
 Line = tuple[str, str | Text]
 
@@ -28,68 +32,35 @@ def summary(prediction: Prediction, target: str) -> list[RenderableType]:
         blocks.append(_shares("top ops", prediction.op_types, total_ns))
     if prediction.layers:
         blocks.append(_shares("top layers", prediction.layers, total_ns))
+    if helpful := _help(prediction):
+        blocks.append(helpful)
     return blocks
 
 
 def _latency(prediction: Prediction) -> Iterator[Line]:
     line = literal(format_time(prediction.latency_ns), "bold")
-    if prediction.latency_range_ns:
-        low, high = map(format_time, prediction.latency_range_ns)
-        ground = "nine runs in ten took" if hasattr(prediction, "samples_ns") else "likely"
-        line.append(f" ({ground} {low} to {high})", "not bold")
-    if prediction.interval_ns < prediction.latency_ns:
-        line.append(f"; {format_time(prediction.interval_ns)} a sample when pipelined", "not bold")
+    if ends := wording.latency_range(prediction):
+        line.append(f" ({ends})", "not bold")
+    if pipelined := wording.pipelined(prediction):
+        line.append(f"; {pipelined}", "not bold")
     yield "latency", line
     if prediction.language_model:
         yield from language.speed_lines(prediction.language_model)
 
 
-def _fullness(device: DeviceResult) -> tuple[bool, float, int]:
-    """The device that is nearest to full if any is over half, and else the one that holds the most."""
-    share = device.peak_bytes / (device.capacity_bytes or float("inf"))
-    return not device.fits, max(share, 0.5), device.peak_bytes
-
-
 def _verdict(device: DeviceResult, sure: bool = True) -> Text:
-    if device.capacity_bytes is None:
-        return literal("no limit")
-    if device.fits:
-        return literal("fits", "green") if sure else literal("fits, as far as sizes are known", "yellow")
-    beside = device.reserved_bytes + max(device.overhead_bytes.values(), default=0)
-    short = device.peak_bytes + beside - device.capacity_bytes
-    return literal(f"does not fit, by {format_bytes(short)}", "bold red")
-
-
-def _against_capacity(device: DeviceResult) -> str:
-    return format_bytes(device.peak_bytes) + (
-        f" of {format_bytes(device.capacity_bytes)}" if device.capacity_bytes else ""
-    )
+    text, tone = wording.fit(device, sure=sure)
+    return literal(text, _STYLES[tone])
 
 
 def _memory(prediction: Prediction) -> Iterator[Line]:
-    name, device = max(prediction.devices.items(), key=lambda item: _fullness(item[1]))
-    where = f" on {name}" if len(prediction.devices) > 1 else ""
+    name = wording.fullest(prediction)
+    device, where = prediction.devices[name], f" on {name}" if len(prediction.devices) > 1 else ""
     verdict = _verdict(device, sure=not prediction.ops_with_unknown_shapes)
-    yield "memory", literal(f"{_against_capacity(device)}{where}: ") + verdict
-    live = format_bytes(device.peak_bytes - device.persistent_bytes)
-    during = f" at {shortened(device.peak_node, 36)}" if device.peak_node else ""
-    if answer := prediction.language_model:
-        peaks = [result.peak_bytes for result in prediction.devices.values()]
-        yield from language.memory_lines(answer, sum(peaks), len(peaks))
-    else:
-        yield "", f"weights {format_bytes(device.persistent_bytes)} + live tensors {live}{during}"
-    if device.overhead_bytes:
-        parts = (f"{name} {format_bytes(size)}" for name, size in device.overhead_bytes.items())
-        yield "", f"on top of that: {'; '.join(parts)}"
-    elif device.reserved_bytes:
-        yield (
-            "",
-            f"leaves out workspace, allocator slack and the runtime's {format_bytes(device.reserved_bytes)}",
-        )
-    elif prediction.flops:
-        yield "", "leaves out the runtime itself, workspace and allocator slack"
-    if answer:
-        yield from language.room_lines(answer)
+    yield "memory", literal(f"{against_capacity(device)}{where}: ") + verdict
+    yield from (("", remark) for remark in wording.memory_remarks(prediction, device))
+    if prediction.language_model:
+        yield from language.room_lines(prediction.language_model)
 
 
 def _work(prediction: Prediction) -> Iterator[Line]:
@@ -107,7 +78,7 @@ def _work(prediction: Prediction) -> Iterator[Line]:
 def _basis(prediction: Prediction) -> Iterator[Line]:
     known = {basis: share for basis, share in prediction.share_by_basis.items() if basis != "guess"}
     guessed = prediction.share_by_basis.get("guess", 0)
-    doubt = f"{_percent(guessed)} guessed" + (", and inaccurate: see the warnings" * prediction.inaccurate)
+    doubt = f"{percent(guessed)} guessed" + (", and inaccurate: see the warnings" * prediction.inaccurate)
     yield (
         "basis",
         literal(f"{_percentages(known)}, " if known else "")
@@ -119,24 +90,32 @@ def _basis(prediction: Prediction) -> Iterator[Line]:
         yield "note", f"{len(prediction.notes) - _MOST_ROWS} more are in --json"
 
 
-def _percent(share: float) -> str:
-    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
-
-
 def _percentages(shares: dict[str, float]) -> str:
-    return ", ".join(
-        f"{name} {_percent(shares[name])}" for name in sorted(shares, key=lambda name: -shares[name])
-    )
+    return ", ".join(f"{name} {percent(share)}" for name, share in wording.largest_first(shares))
+
+
+def _help(prediction: Prediction) -> Table | None:
+    helpful = [row for row in prediction.what_would_help if row.saving >= _LEAST_SAVING][:_MOST_HELP]
+    rows = [
+        (
+            shortened(row.description),
+            format_time(row.latency_ns),
+            wording.saving(row),
+            row.caveat.partition(":")[0],
+        )
+        for row in helpful
+    ]
+    return table(("what would help", "latency", "", ""), rows, left=(0, 3)) if rows else None
 
 
 def _devices(prediction: Prediction) -> Table:
     def busy(busy_ns: int) -> tuple[str, str]:
-        return format_time(busy_ns), _percent(busy_ns / (prediction.latency_ns or 1))
+        return format_time(busy_ns), percent(busy_ns / (prediction.latency_ns or 1))
 
     devices = sorted(prediction.devices.items(), key=lambda item: (item[1].fits, -item[1].busy_ns))
     links = sorted(prediction.links.items(), key=lambda item: -item[1].busy_ns)
     rows: list[Sequence[str | Text]] = [
-        (shortened(name), *busy(device.busy_ns), _against_capacity(device), _verdict(device))
+        (shortened(name), *busy(device.busy_ns), against_capacity(device), _verdict(device))
         for name, device in devices[:_MOST_ROWS]
     ]
     rows += [
@@ -153,7 +132,7 @@ def _shares(title: str, shares: Sequence[Share], total_ns: int) -> Table:
             shortened(share.name),
             str(share.nodes),
             format_time(share.time_ns),
-            _percent(share.time_ns / total_ns),
+            percent(share.time_ns / total_ns),
         ]
         + ([format_count(share.flops, "FLOP"), share.bound] if share.bound else [])
         for share in shares[:_TOP]

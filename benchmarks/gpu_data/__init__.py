@@ -1,0 +1,1 @@
+"""Public GPU measurements, and fitting the GPU model to them."""

@@ -1,0 +1,104 @@
+"""From an op's work to the kernels, of the measured classes, that would do it."""
+
+from math import prod
+from typing import NamedTuple
+
+from forerun.costs.gpu.formulas import Product, Stream
+from forerun.costs.roofline import matrix_type
+from forerun.graph.op import Op
+from forerun.graph.tensor import BITS
+from forerun.graph.work import (
+    Attention,
+    Convolution,
+    Matrix,
+    MatrixProduct,
+    Recurrent,
+    Reduction,
+    Transpose,
+    pieces,
+)
+from forerun.hardware.cluster import Device
+
+NARROW = "narrow product"
+# Fused attention was not measured. It is taken to reach this share of a product's rate, for its softmax.
+_ATTENTION_SHARE = 0.75
+
+
+class Kernel(NamedTuple):
+    kernel_class: str
+    sizes: Product | Stream
+    rate_type: str = ""
+    measured: bool = True
+    """False where the class only resembles the work."""
+    repeats: int = 1
+
+
+def kernels_of(op: Op, device: Device) -> list[Kernel]:
+    """The op's bytes are shared among its products by the sizes of their operands."""
+    products = [
+        kernel for work in pieces(op.work) if isinstance(work, Matrix) and (kernel := _product(work, device))
+    ]
+    if not products:
+        return [_stream(op)]
+    operand_bytes = sum(kernel.sizes.bytes for kernel in products)
+    return [
+        kernel._replace(
+            sizes=kernel.sizes._replace(bytes=max(op.bytes, 1) * kernel.sizes.bytes / operand_bytes)
+        )
+        for kernel in products
+    ]
+
+
+def _stream(op: Op) -> Kernel:
+    rows = [work for work in pieces(op.work) if isinstance(work, Reduction)]
+    name = op.type.lower()
+    if rows and ("softmax" in name or "norm" in name):
+        row_bytes = max(rows[0].width * BITS[op.outputs[0].dtype] / 8, 1)
+        return Kernel("softmax" if "softmax" in name else "normalization", Stream(float(op.bytes), row_bytes))
+    plain = not rows and not isinstance(op.work, Matrix | Transpose)
+    return Kernel("elementwise", Stream(float(op.bytes)), measured=plain)
+
+
+def _product(work: Matrix, device: Device) -> Kernel | None:
+    """None for what streams through memory instead, such as a depthwise convolution."""
+    if not work.matrix_flops:
+        return None
+    rate_type = matrix_type(device, work.dtype)
+    # Narrow types are multiplied by vector units too on a GPU that has no others, such as the P100.
+    on_vector_units = device.flops[rate_type] <= 2.5 * device.flops.get("float32", 0) and rate_type != "tf32"
+    sizes: tuple[float, float, float, float]
+    kernel_class, winograd, repeats = "product", 0, 1
+    if isinstance(work, MatrixProduct):
+        sizes = work.batch, work.m, work.n, work.k
+        kernel_class = "batched product" if work.batch > 1 else "product"
+    elif isinstance(work, Convolution):
+        if work.groups > 1 and work.groups == work.in_channels:
+            return None
+        batch, positions, out_channels, *contracted = work.factors
+        sizes = work.groups, batch * positions, out_channels / work.groups, prod(contracted)
+        unstrided = all(a - b <= 2 for a, b in zip(work.input_grid, work.output_grid, strict=False))
+        kernel_class, winograd = (
+            "convolution",
+            int(work.kernel == (3, 3) and unstrided and not work.transposed),
+        )
+    elif isinstance(work, Attention):
+        # Query heads that share keys are stacked, and a causal kernel skips the masked pairs.
+        keys = work.keys - (min(work.queries, work.keys) - 1) / 2 if work.causal else work.keys
+        stacked = work.queries * work.heads / work.kv_heads
+        depth = keys * (work.head_size + work.value_size) / work.value_size / _ATTENTION_SHARE
+        sizes, kernel_class = (work.batch * work.kv_heads, stacked, work.value_size, depth), "batched product"
+    elif isinstance(work, Recurrent):
+        sizes = work.directions, work.batch, work.gates * work.hidden_size, work.input_size + work.hidden_size
+        repeats = work.steps
+    else:
+        sizes = 1, 1, 1, work.matrix_flops / 2
+    batch_count, m, n, k = map(float, sizes)
+    if on_vector_units:
+        measured = rate_type == "float32" and isinstance(work, MatrixProduct | Convolution)
+    else:
+        measured = (
+            rate_type in ("float16", "bfloat16") and isinstance(work, MatrixProduct) and work.batch == 1
+        )
+        kernel_class, winograd = NARROW, 0
+    product = Product(batch_count, m, n, k, batch_count * (m * k + k * n + m * n), winograd)
+    return Kernel(kernel_class, product, rate_type, measured, repeats)

@@ -1,0 +1,149 @@
+"""The cost model of catalogue accelerators."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from forerun.costs.gpu import corrections
+from forerun.costs.gpu.formulas import Chip, Product
+from forerun.costs.gpu.kernels import NARROW, Kernel, kernels_of
+from forerun.costs.gpu.relatives import blended_ns, chip_of, weighted_fits
+from forerun.costs.model import Costs
+from forerun.costs.roofline import Roofline
+from forerun.graph.op import Op
+from forerun.graph.work import Attention, Free, Given, pieces
+from forerun.graph.workload import Workload
+from forerun.hardware.catalogue import entries, fits
+from forerun.hardware.cluster import Cluster, Device
+
+# Eager PyTorch prepares each kernel in Python. Assumed: a lone call takes 25 us or more in NeuSight's data.
+_EAGER_DISPATCH_NS = 20_000
+# Half-widths of a range, as natural logarithms.
+_GUESSED_SPREAD = math.log(3)
+_OTHER_MAKER_SPREAD = math.log(2)
+_HOST_SPREAD = math.log(1.7)
+
+
+class GpuCosts(Roofline):
+    """Fitted where public measurements cover a device and a kind of kernel, and else borrowed."""
+
+    name = "gpu"
+    caveat = "kernel times follow public measurements; whole models were not checked on a GPU"
+
+    def __init__(self) -> None:
+        self._floor_ns = 0
+
+    @staticmethod
+    def serves(device: Device) -> bool:
+        return device.like in entries()
+
+    def as_run(self, workload: Workload, cluster: Cluster) -> Workload:
+        workload = super().as_run(workload, cluster)
+        self._floor_ns = 0
+        if workload.bindings.engine != "serving" and any(op.domain == "aten" for op in workload.graph.ops):
+            self._floor_ns = self._host_floor_ns(workload, next(filter(self.serves, cluster.devices)))
+        if self._floor_ns:
+            note = (
+                f"the GPU waits for Python, which is assumed to take {_EAGER_DISPATCH_NS // 1000} us a kernel"
+            )
+            return replace(workload, notes=(*workload.notes, note))
+        return workload
+
+    def _host_floor_ns(self, workload: Workload, device: Device) -> int:
+        """The host queues kernels ahead, so a run takes the longer of its total and the device's.
+
+        Where the host is the slower, the shortest kernels are stretched to a common floor until the totals agree.
+        """
+        graph = workload.graph
+        launched = np.array([_launches_kernel(op) and not isinstance(op.work, Given) for op in graph.ops])
+        counts = np.bincount(graph.op_index, graph.repeats, len(graph.ops))[launched]
+        times = np.array(
+            [self.price(graph.ops[op], device).execution_ns for op in np.flatnonzero(launched)], float
+        )
+        dispatch_ns = _EAGER_DISPATCH_NS if device.launch_ns else 0
+        floors = np.arange(0, dispatch_ns + 1, 50)
+        enough = np.maximum(times, floors[:, None]) @ counts >= dispatch_ns * counts.sum()
+        return int(floors[enough.argmax()])
+
+    def price(self, op: Op, device: Device) -> Costs:
+        bound = super().price(op, device)
+        if not _launches_kernel(op) or not self.serves(device) or bound.execution_ns >= 2**62:
+            return bound
+        kernels = kernels_of(op, device)
+        name, launch_ns = device.like or "", entries()[device.like or ""].device.launch_ns
+        time_ns = sum(
+            (_kernel_ns(name, kernel, chip_of(device, kernel.rate_type)) - launch_ns + device.launch_ns)
+            * kernel.repeats
+            for kernel in kernels
+        )
+        causal = any(isinstance(work, Attention) and work.causal for work in pieces(op.work))
+        compute_ns = bound.compute_ns // 2 if causal else bound.compute_ns
+        longer_ns = max(compute_ns, bound.memory_ns)
+        time_ns = max(time_ns, device.launch_ns + longer_ns)
+        # All that is not overhead goes to compute and memory, in their proportion at peak rates.
+        overhead_ns = 2 * device.launch_ns * sum(kernel.repeats for kernel in kernels)
+        stretch = max(time_ns - overhead_ns, longer_ns) / (longer_ns or 1)
+        own = all(_is_own(kernel, device) for kernel in kernels)
+        return replace(
+            bound,
+            execution_ns=max(math.ceil(time_ns), self._floor_ns if device.launch_ns else 0),
+            compute_ns=int(compute_ns * stretch),
+            memory_ns=int(bound.memory_ns * stretch),
+            basis="guess" if bound.inaccurate else "fitted" if own else "borrowed",
+        )
+
+    def relative_range(self, times: Sequence[tuple[Op, Device, int]]) -> tuple[float, float] | None:
+        """Errors within one model lean the same way, so single kernels' spreads are averaged, not pooled."""
+        if not all(self.serves(device) for _, device, _ in times):
+            return None
+        spread = sum(self._spread(op, device) * time_ns for op, device, time_ns in times)
+        spread /= sum(time_ns for _, _, time_ns in times)
+        return math.exp(-spread), math.exp(spread)
+
+    def _spread(self, op: Op, device: Device) -> float:
+        costs = self.price(op, device)
+        if costs.inaccurate:
+            return _GUESSED_SPREAD
+        if costs.execution_ns == self._floor_ns:
+            return _HOST_SPREAD
+        if not entries()[device.like or ""].device.architecture:
+            return _OTHER_MAKER_SPREAD
+        return max(_kernel_spread(kernel, device) for kernel in kernels_of(op, device))
+
+
+def _launches_kernel(op: Op) -> bool:
+    return not op.implicit and not isinstance(op.work, Free)
+
+
+def _is_own(kernel: Kernel, device: Device) -> bool:
+    """Whether this very device was measured on such kernels, at the rates that it now has."""
+    listed = entries()[device.like or ""].device
+    as_listed = (device.flops, device.bandwidth) == (listed.flops, listed.bandwidth)
+    return kernel.measured and as_listed and device.like in fits()["kernels"][kernel.kernel_class]["fits"]
+
+
+def _kernel_spread(kernel: Kernel, device: Device) -> float:
+    spreads = fits()["kernels"][kernel.kernel_class]["spread"]
+    if _is_own(kernel, device):
+        return float(spreads["fitted"])
+    # The three GPUs measured in narrow types are much alike, and say too little about a card unlike them.
+    unlike = kernel.kernel_class == NARROW and (not kernel.measured or not _near_a_measured_card(device))
+    return float(fits()["kernels"]["product"]["spread"]["borrowed"] if unlike else spreads["borrowed"])
+
+
+def _near_a_measured_card(device: Device) -> bool:
+    measured = [entries()[name].device for name in fits()["kernels"][NARROW]["fits"]]
+    return any((other.cores, other.frequency) == (device.cores, device.frequency) for other in measured)
+
+
+@lru_cache(maxsize=1 << 14)
+def _kernel_ns(device: str, kernel: Kernel, chip: Chip) -> float:
+    sizes = kernel.sizes._replace(bytes=kernel.sizes.bytes / kernel.repeats)
+    time_ns = blended_ns(sizes, chip, weighted_fits(device, fits()["kernels"][kernel.kernel_class]["fits"]))
+    forest = corrections.stored_forest(device) if kernel.kernel_class == NARROW and kernel.measured else None
+    if forest and isinstance(sizes, Product):
+        time_ns *= corrections.factor(forest, sizes, chip.cores)[0]
+    return float(time_ns)

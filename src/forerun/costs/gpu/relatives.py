@@ -1,0 +1,59 @@
+"""Predicting for one device from the fits of others."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from forerun.costs.gpu.formulas import Chip, Parameters, Product, Stream, kernel_ns
+from forerun.hardware.catalogue import Entry, entries
+from forerun.hardware.cluster import Device
+
+_UNKNOWN_CORES = 1  # one core takes tiles one by one, so no wave is ever partly idle
+_UNKNOWN_CACHE = 40 << 20
+_NEWEST_MEASURED = 9.0
+# A base clock far below the boost clock marks a card that its power limit slows down under load.
+_AMPLE_BASE_CLOCK = 0.75
+_THROTTLING = 0.75
+
+
+def chip_of(device: Device, dtype: str) -> Chip:
+    """The device's own rates, which a cluster file may have changed, and its catalogue entry's cache."""
+    cache_bytes = entries()[device.like or ""].cache_bytes or _UNKNOWN_CACHE
+    return Chip(
+        device.flops.get(dtype, 0) / 1e9,
+        (device.bandwidth or 0) / 1e9,
+        device.cores or _UNKNOWN_CORES,
+        cache_bytes,
+    )
+
+
+def _distance(first: Entry, second: Entry) -> float:
+    """Generations apart, and one more for the other kind of memory."""
+    generations = [float(entry.device.architecture or _NEWEST_MEASURED) for entry in (first, second)]
+    return abs(generations[0] - generations[1]) + (first.memory_kind != second.memory_kind)
+
+
+def _sustained_clock(entry: Entry) -> float:
+    base, boost = entry.base_frequency, entry.device.frequency
+    return float(min(base / boost / _AMPLE_BASE_CLOCK, 1) ** _THROTTLING) if base and boost else 1.0
+
+
+def weighted_fits(name: str, fits: Mapping[str, Parameters]) -> list[tuple[float, Parameters]]:
+    """A device's own fit, or else all the others', the nearest weighing most. The weights add up to 1."""
+    if name in fits:
+        return [(1.0, fits[name])]
+    entry, borrowed = entries()[name], []
+    for relative, fit in fits.items():
+        other = entries()[relative]
+        if "compute_share" in fit:
+            share = fit["compute_share"] * _sustained_clock(entry) / _sustained_clock(other)
+            fit = {**fit, "compute_share": min(share, max(fit["compute_share"], 1))}
+        borrowed.append((1 / (0.5 + _distance(entry, other)) ** 2, fit))
+    total = sum(weight for weight, _ in borrowed)
+    return [(weight / total, fit) for weight, fit in borrowed]
+
+
+def blended_ns(kernel: Product | Stream, chip: Chip, fits: list[tuple[float, Parameters]]) -> Any:
+    """Times are blended rather than parameters, since those trade off against each other within a fit."""
+    return np.exp(sum(weight * np.log(kernel_ns(kernel, chip, fit)) for weight, fit in fits))
