@@ -162,7 +162,9 @@ class _Trials:
         A caller's own priorities or ready manager are not kept, so the order that they led to stands in.
         """
         order = self._timeline.order
-        rules: list[tuple[Policy, Int64s | None]] = [(name, None) for name in POLICIES if name == self._policy]
+        rules: list[tuple[Policy, Int64s | None]] = [
+            (name, None) for name in POLICIES if name == self._policy
+        ]
         rules.append(("in-order", order[order < len(self._program.nodes)].astype(np.int64)))
         return next((r for r in rules if self._simulate(*r).makespan_ns == self._timeline.makespan_ns), None)
 
@@ -175,5 +177,7 @@ class _Trials:
     ) -> Timeline:
         prices = self._prices if execution_ns is None else replace(self._prices, execution_ns=execution_ns)
         program = copy(self._program)  # unlike `replace`, it keeps the ranks of names, which are slow to sort
-        vars(program).update(duration_ns=prices.durations()[program.nodes], machine=machine or program.machine)
+        vars(program).update(
+            duration_ns=prices.durations()[program.nodes], machine=machine or program.machine
+        )
         return simulate(program, self._timeline.run.placement, policy, order=order)

@@ -1,0 +1,1 @@
+"""Pages that work offline: the shell that all share, and the report."""

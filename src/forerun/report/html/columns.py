@@ -1,0 +1,171 @@
+"""One prediction as the report's scripts read it: a list per field, with what repeats stored once."""
+
+from collections.abc import Hashable
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any, Generic, TypeVar
+
+from forerun.costs.roofline import matrix_type, vector_rate
+from forerun.errors import InputError
+from forerun.estimate.prediction import Prediction
+from forerun.estimate.results import NodeResult
+from forerun.graph.op import Op
+from forerun.graph.tensor import TensorSpec
+from forerun.graph.work import Matrix, pieces
+from forerun.hardware.cluster import Device
+from forerun.report import wording
+from forerun.report.terminal import printable
+from forerun.report.trace import assign_lanes
+
+_MOST_LIVE_TENSORS = 50
+_MOST_OPERANDS = 16
+
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+class _Numbering(dict[_Key, int], Generic[_Key]):
+    def __missing__(self, key: _Key) -> int:
+        self[key] = len(self)
+        return self[key]
+
+
+def run_data(label: str, prediction: Prediction) -> dict[str, Any]:
+    """Nodes refer to each other, and to kinds, layers and places, by position."""
+    nodes, graph = prediction.nodes, prediction._outcome.graph
+    position = {node.name: index for index, node in enumerate(nodes)}
+    places = {name: index for index, name in enumerate([*prediction.devices, *prediction.links])}
+    op_of = dict(zip(graph.names, map(graph.ops.__getitem__, graph.op_index.tolist()), strict=True))
+    numbering, layers, kinds, kind_of = _Numbering[Hashable](), _Numbering[str](), [], []
+    for node in nodes:
+        op = op_of.get(node.name)
+        kind_of.append(numbering[_signature(node, op)])
+        if len(numbering) > len(kinds):
+            kinds.append(_kind(node, op))
+    return {
+        "label": label,
+        "latency": prediction.latency_ns,
+        "name": [printable(node.name) for node in nodes],
+        "kind": kind_of,
+        "layer": [layers[node.layer] for node in nodes],
+        "place": [places[node.device] for node in nodes],
+        "lane": assign_lanes(nodes),
+        "start": [node.start_ns for node in nodes],
+        "duration": [node.end_ns - node.start_ns for node in nodes],
+        "waited": [node.start_ns - node.ready_ns for node in nodes],
+        "slack": [node.slack_ns for node in nodes],
+        "inputs": [[position[name] for name in node.inputs] for node in nodes],
+        "origins": {
+            index: list(map(printable, node.origins))
+            for index, node in enumerate(nodes)
+            if node.origins not in ((), (node.name,))
+        },
+        "critical": _critical(prediction, position),
+        "kinds": kinds,
+        "layers": list(map(printable, layers)),
+        "places": list(map(printable, places)),
+        "devices": _devices(prediction, position),
+        "fullest": places[wording.fullest(prediction)],
+    }
+
+
+def _signature(node: NodeResult, op: Op | None) -> Hashable:
+    """Tasks and measured nodes each have an `Op` of their own, so it is not enough to go by that."""
+    outputs = tuple((output.shape, output.dtype) for output in node.outputs)
+    work = node.flops, node.bytes, node.formula, node.repeats
+    return node.op, op and op.inputs, outputs, work, node.basis, node.bound, node.folded
+
+
+def _kind(node: NodeResult, op: Op | None) -> dict[str, Any]:
+    return {
+        "op": printable(node.op),
+        "inputs": _listed([spec for spec in op.inputs if spec] if op else []),
+        "outputs": _listed([TensorSpec(output.shape, output.dtype) for output in node.outputs]),
+        **{
+            key: getattr(node, key)
+            for key in ("flops", "bytes", "formula", "repeats", "basis", "bound", "folded")
+        },
+    }
+
+
+def _listed(specs: list[TensorSpec]) -> list[str]:
+    rest = len(specs) - _MOST_OPERANDS
+    return [*map(str, specs[:_MOST_OPERANDS]), *[f"and {rest:,} more"] * (rest > 0)]
+
+
+def _critical(prediction: Prediction, position: dict[str, int]) -> list[int]:
+    """The critical path, with the transfers between its nodes."""
+    nodes, path = prediction.nodes, prediction.critical_path
+    marked = path[:1]
+    for earlier, later in pairwise(path):
+        if prediction.links:
+            carriers = (
+                name for name in nodes[position[later]].inputs if name not in prediction._outcome.graph
+            )
+            marked += next(
+                filter(None, (_carried(prediction, position, name, earlier) for name in carriers)), []
+            )
+        marked.append(later)
+    return [position[name] for name in marked]
+
+
+def _carried(prediction: Prediction, position: dict[str, int], hop: str, source: str) -> list[str]:
+    """The hops that end with `hop`, if they start at `source`: a transfer, or a send and its receive."""
+    inputs = prediction.nodes[position[hop]].inputs
+    if source in inputs:
+        return [hop]
+    is_receive = len(inputs) == 1 and inputs[0] not in prediction._outcome.graph
+    return [inputs[0], hop] if is_receive and source in prediction.nodes[position[inputs[0]]].inputs else []
+
+
+def _devices(prediction: Prediction, position: dict[str, int]) -> list[dict[str, Any]]:
+    outcome = prediction._outcome
+    shown = {
+        t.name for device in prediction.devices.values() for t in device.live_at_peak[:_MOST_LIVE_TENSORS]
+    }
+    maker = {
+        output.name: index
+        for index, node in reversed(
+            list(enumerate(prediction.nodes))
+        )  # the node, not a transfer of its output
+        for output in node.outputs
+        if output.name in shown
+    }
+    devices = []
+    for index, hardware in enumerate(outcome.timeline.program.cluster.devices):
+        device = prediction.devices[hardware.name]
+        times, live = zip(*prediction.memory_over_time(hardware.name), strict=True)
+        tensors = device.live_at_peak
+        here = set(outcome.graph.op_index[(outcome.placement == index) & (outcome.duration_ns > 0)].tolist())
+        devices.append(
+            {
+                "times": times,
+                "live": live,
+                "persistent": device.persistent_bytes,
+                "peak": device.peak_bytes,
+                "beside": wording.beside_peak(device),
+                "capacity": device.capacity_bytes,
+                "peakNode": position.get(device.peak_node or ""),
+                "atPeak": [
+                    (printable(tensor.name), tensor.bytes, maker.get(tensor.name))
+                    for tensor in tensors[:_MOST_LIVE_TENSORS]
+                ],
+                "restAtPeak": [tensor.bytes for tensor in tensors[_MOST_LIVE_TENSORS:]],
+                "bandwidth": hardware.bandwidth,
+                "roofs": _roofs(hardware, [outcome.graph.ops[op] for op in sorted(here)]),
+            }
+        )
+    return devices
+
+
+def _roofs(device: Device, ops: list[Op]) -> list[tuple[str, float]]:
+    """The peak rates that bound these ops, highest first. Grappler's devices state none."""
+    types: dict[float, str] = {}
+    with suppress(InputError):
+        for op in ops:
+            for work in pieces(op.work):
+                if isinstance(work, Matrix):
+                    dtype = matrix_type(device, work.dtype)
+                    types[device.flops[dtype]] = dtype
+            if op.work.vector_flops:
+                types.setdefault(vector_rate(device, op), "vector")
+    return [(types[rate], rate) for rate in sorted(types, reverse=True)]

@@ -1,0 +1,89 @@
+"""The shell of a page: one file with its styles, scripts, data and plotting library inside."""
+
+import base64
+import gzip
+import html
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+import forerun
+from forerun.report.terminal import printable, shortened
+from forerun.report.wording import percent
+from forerun.units import format_bytes, format_count, format_time
+
+_SHELL_SCRIPTS = ("format.js", "page.js", "plots.js")
+_FRAME_HEIGHT_PX = 820
+
+
+def render(
+    template: str,
+    *,
+    title: str,
+    data: Any,
+    scripts: Sequence[str],
+    styles: Sequence[str] = (),
+    **context: Any,
+) -> str:
+    """`template` extends page.html. `scripts` and `styles` name files in static/, and follow the shell's own.
+
+    The scripts share one scope, in which `data` is the constant DATA and Plotly has been loaded.
+    """
+    page = _environment().get_template(template)
+    return page.render(
+        title=title,
+        data=data,
+        script=_static(*_SHELL_SCRIPTS, *scripts),
+        style=_static("page.css", *styles),
+        plotly=_packed_plotly(),
+        version=forerun.__version__,
+        **context,
+    )
+
+
+def framed(page: str) -> str:
+    """For a notebook: neither the page nor the notebook can reach the other's styles or scripts."""
+    style = f"width:100%;height:{_FRAME_HEIGHT_PX}px;border:0"
+    source = html.escape(page)
+    return (
+        f'<iframe title="forerun report" sandbox="allow-scripts" style="{style}" srcdoc="{source}"></iframe>'
+    )
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    environment.filters.update(
+        time=format_time,
+        bytes=format_bytes,
+        quantity=format_count,
+        percent=percent,
+        shortened=shortened,
+        whole="{:,}".format,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    return environment
+
+
+def _static(*names: str) -> Markup:
+    folder = files(__package__) / "static"
+    return Markup("\n".join((folder / name).read_text(encoding="utf-8") for name in names))
+
+
+@cache
+def _packed_plotly() -> Markup:
+    """Compressed, since every page and every notebook cell carries its own copy."""
+    from plotly.offline import get_plotlyjs
+
+    return Markup(base64.b64encode(gzip.compress(get_plotlyjs().encode(), compresslevel=4, mtime=0)).decode())

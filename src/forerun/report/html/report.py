@@ -1,0 +1,80 @@
+"""The report of a prediction, a measurement, a comparison or a plan."""
+
+from typing import Any
+
+from forerun.collector import collector_paused
+from forerun.errors import InputError, some_of
+from forerun.estimate.comparison import Comparison, peak_bytes
+from forerun.estimate.prediction import Prediction
+from forerun.report import language, wording
+from forerun.report.html.columns import run_data
+from forerun.report.html.page import framed, render
+
+MOST_NODES = 1_000_000
+_MOST_NODES_IN_A_NOTEBOOK = 100_000
+_COLOURED_OP_TYPES = 8
+_SCRIPTS = (
+    *("runs.js", "colours.js", "bars.js", "timeline.js", "memory.js"),
+    *("roofline.js", "layers.js", "tree.js", "inspector.js", "report.js"),
+)
+
+
+@collector_paused()
+def report(result: Any) -> str:
+    runs = _runs(result)
+    if (nodes := _size(runs)) > MOST_NODES:
+        raise InputError(
+            f"a report holds at most {MOST_NODES:,} nodes, not {nodes:,}; cut the graph with --fetch"
+        )
+    last = list(runs.values())[-1]
+    op_types = _costliest_op_types(runs)
+    return render(
+        "report.html",
+        title=f"{last.model} on {some_of(last.devices, 3)}",
+        data={"runs": [run_data(label, run) for label, run in runs.items()], "opTypes": op_types},
+        scripts=_SCRIPTS,
+        styles=("report.css",),
+        runs=runs,
+        op_types=op_types,
+        warnings=list(dict.fromkeys(warning for run in runs.values() for warning in run.warnings)),
+        comparison=result if isinstance(result, Comparison) else None,
+        plan=_plan(result) if "after" in runs else None,
+        wording=wording,
+        language=language,
+        peak_bytes=peak_bytes,
+    )
+
+
+def notebook_report(result: Any) -> str | None:
+    """None, so that the notebook falls back on text, for a graph that would bloat its file."""
+    return framed(report(result)) if _size(_runs(result)) <= _MOST_NODES_IN_A_NOTEBOOK else None
+
+
+def _runs(result: Any) -> dict[str, Prediction]:
+    """By label. The page opens on the last."""
+    if isinstance(result, Prediction):
+        return {"measured" if wording.is_measured(result) else "predicted": result}
+    if isinstance(result, Comparison):
+        return {"predicted": result.predicted, "measured": result.measured}
+    return {"before": result.prediction_before, "after": result.prediction_after}
+
+
+def _size(runs: dict[str, Prediction]) -> int:
+    return max(int(run._outcome.listed.sum()) for run in runs.values())
+
+
+def _costliest_op_types(runs: dict[str, Prediction]) -> list[str]:
+    """Those that get a colour, which is the same in all runs."""
+    shares = sorted(
+        (-share.time_ns / run.latency_ns, share.name) for run in runs.values() for share in run.op_types
+    )
+    return list(dict.fromkeys(name for _, name in shares))[:_COLOURED_OP_TYPES]
+
+
+def _plan(plan: Any) -> dict[str, Any]:
+    from forerun.report.plans import _figures, _remarks
+
+    return {
+        "goal": plan.goal,
+        "lines": [(label, str(text)) for label, text in [*_figures(plan), *_remarks(plan)]],
+    }

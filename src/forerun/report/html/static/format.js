@@ -1,0 +1,33 @@
+// Quantities, written as forerun.units writes them.
+
+const TIME_UNITS = { step: 1000, names: ["ns", "us", "ms", "s"] };
+const BYTE_UNITS = { step: 1024, names: ["B", "KiB", "MiB", "GiB", "TiB"] };
+const EVEN_DIGITS = new Intl.NumberFormat("en", { maximumSignificantDigits: 3, roundingMode: "halfEven" });
+const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0, roundingMode: "halfEven" });
+
+/** The unit in which an amount has at most three digits. */
+function unitFor(amount, { step, names }) {
+  let power = 0;
+  while (Math.abs(amount) / step ** power >= 999.5 && power < names.length - 1) power++;
+  return { size: step ** power, name: names[power] };
+}
+
+function formatIn(amount, units) {
+  const { size, name } = unitFor(amount, units);
+  const scaled = amount / size;
+  // Python rounds an exact tie to the even digit; toPrecision would round it up.
+  const digits =
+    Math.abs(scaled) >= 999.5 ? WHOLE.format(scaled)
+    : Number.isInteger(scaled * 1024) ? EVEN_DIGITS.format(scaled)
+    : Number(scaled.toPrecision(3));
+  return `${digits} ${name}`.trim();
+}
+
+const formatTime = (ns) => formatIn(ns, TIME_UNITS);
+const formatBytes = (bytes) => formatIn(bytes, BYTE_UNITS);
+const formatCount = (count, unit = "") =>
+  formatIn(count, { step: 1000, names: ["", ..."kMGTPE"].map((prefix) => prefix + unit) });
+const formatWhole = (count) => WHOLE.format(count);
+const formatPercent = (share) => (share > 0 && share < 0.005 ? "<1%" : `${WHOLE.format(100 * share)}%`);
+const counted = (count, noun) => `${formatWhole(count)} ${noun}${count === 1 ? "" : "s"}`;
+const shortened = (name, most) => (name.length <= most ? name : `…${name.slice(1 - most)}`);

@@ -1,0 +1,129 @@
+// One device's memory over time, and what is live at its peak.
+
+const MEMORY_PX = 190;
+const BUCKETS = 600;
+// With less of the capacity in use than this, a plot that reached up to it would show nothing.
+const LEAST_SHARE_IN_SIGHT = 0.25;
+
+const liveAt = (device, time) => device.live[Math.max(firstIndex(device.times.length, (index) => device.times[index] > time) - 1, 0)];
+
+/** The steps in sight. Where many fall close together, the highest and the last stand for them. */
+function liveSteps(run, device) {
+  const { times, live } = device;
+  const width = (view.to - view.from) / BUCKETS;
+  const steps = [];
+  let index = firstIndex(times.length, (each) => times[each] >= view.from);
+  if (index) steps.push([view.from, live[index - 1]]);
+  while (index < times.length && times[index] <= view.to) {
+    const first = index;
+    let highest = index;
+    for (; index < times.length && times[index] <= times[first] + width; index++) if (live[index] > live[highest]) highest = index;
+    steps.push([times[first], live[highest]]);
+    if (highest !== index - 1) steps.push([times[index - 1], live[index - 1]]);
+  }
+  if (view.from < run.latency) steps.push([Math.min(view.to, run.latency), steps.at(-1)[1]]);
+  return view.from < run.latency ? steps : [];
+}
+
+function bytesInSight() {
+  const devices = RUNS.map((run) => run.devices[view.device]);
+  const peak = Math.max(...devices.map((device) => device.peak), 1);
+  const scale = $("memory-scale").value;
+  const low = scale === "live tensors" ? Math.min(view.run.devices[view.device].persistent, peak - 1) : 0;
+  const high = scale === "capacity" ? Math.max(peak, devices[0].capacity) : scale === "peak" ? peak : Math.max(view.run.devices[view.device].peak, low + 1);
+  return [low, high + 0.16 * (high - low)];
+}
+
+function drawMemory() {
+  const device = view.run.devices[view.device];
+  const [low, high] = bytesInSight();
+  const unit = unitFor(high, BYTE_UNITS);
+  const line = (steps, base, style) => ({
+    x: steps.map(([time]) => time / TIME_UNIT.size),
+    y: steps.map(([, bytes]) => (base + bytes) / unit.size),
+    mode: "lines",
+    ...style,
+    line: { shape: "hv", simplify: false, width: 1.25, ...style.line },
+  });
+  const area = (name, fill) => ({ fill, fillcolor: `${colour(name)}55`, line: { color: colour(name) } });
+  const steps = liveSteps(view.run, device);
+  const traces = [
+    line([steps[0], steps.at(-1)].filter(Boolean).map(([time]) => [time, 0]), device.persistent, area("weights", "tozeroy")),
+    line(steps, device.persistent, area("live", "tonexty")),
+  ];
+  for (const run of RUNS.filter((each) => each !== view.run)) {
+    const other = run.devices[view.device];
+    traces.push(line(liveSteps(run, other), other.persistent, { line: { color: colour("faint"), width: 1 } }));
+  }
+  const levels = [{ bytes: device.peak, text: "peak", name: "soft", side: 1 }];
+  if (device.capacity && device.capacity < high) levels.push({ bytes: device.capacity, text: "capacity", name: "bad", side: 0 });
+  return plot($("memory-plot"), traces, {
+    height: MEMORY_PX,
+    margin: { ...timeMargins(), t: 6 },
+    hovermode: false,
+    xaxis: timeAxis(),
+    yaxis: plotAxis({ range: [low / unit.size, high / unit.size], ticksuffix: ` ${unit.name}`, fixedrange: true, nticks: 5 }),
+    shapes: levels.map(({ bytes, text, name, side }) => ({
+      type: "line", xref: "paper", x0: 0, x1: 1, y0: bytes / unit.size, y1: bytes / unit.size,
+      line: { color: colour(name), width: 1, dash: "dash" },
+      label: { text: `${text} ${formatBytes(bytes)}`, textposition: side ? "end" : "start", font: { color: colour(name) } },
+    })),
+  }, { doubleClick: false });
+}
+
+function describeMemory() {
+  const { run } = view;
+  const device = run.devices[view.device];
+  const drawn = device.persistent + device.live.reduce((most, bytes) => Math.max(most, bytes), 0);
+  const remarks = [
+    device.capacity ? `capacity ${formatBytes(device.capacity)}, ${formatPercent(device.peak / device.capacity)} used` : "no limit",
+    device.beside && `the runtime needs ${formatBytes(device.beside)} more`,
+    drawn !== device.peak && "the peak is measured, and the curve is simulated",
+  ];
+  $("memory-legend").replaceChildren(
+    legendKey("weights", "weights"),
+    legendKey("live", "live tensors"),
+    ...RUNS.filter((other) => other !== run).map((other) => legendKey("faint", other.label, "line")),
+    element("span", { class: "faint" }, remarks.filter(Boolean).join("; ")),
+  );
+  $("device").value = view.device;
+  const where = `${formatBytes(device.peak)} on ${run.places[view.device]}`;
+  const moment = device.peakNode === null ? [] : [", as ", nodeLink(run, device.peakNode), " starts"];
+  $("peak-moment").replaceChildren(where, ...moment);
+
+  const row = (label, bytes, name) =>
+    element("tr", {}, element("th", { scope: "row" }, label), element("td", { class: "bar" }, meter(name, bytes / device.peak)), element("td", {}, formatBytes(bytes)));
+  const rest = device.restAtPeak;
+  $("at-peak").replaceChildren(
+    element(
+      "tbody",
+      {},
+      row("weights", device.persistent, "weights"),
+      ...device.atPeak.map(([name, bytes, node]) => row(node === null ? name : nodeLink(run, node, name), bytes, "live")),
+      rest.length && row(`${formatWhole(rest.length)} more`, rest.reduce((sum, bytes) => sum + bytes), "other"),
+    ),
+  );
+}
+
+{
+  const { peak, persistent, capacity } = view.run.devices[view.device];
+  if (!view.run.devices.some((device) => device.capacity)) $("memory-scale").options[0].remove();
+  const crowded = capacity && peak >= LEAST_SHARE_IN_SIGHT * capacity;
+  $("memory-scale").value = crowded ? "capacity" : peak > persistent && persistent > 0.9 * peak ? "live tensors" : "peak";
+  $("device").append(...view.run.devices.map((_, index) => element("option", { value: index }, view.run.places[index])));
+  $("device-choice").hidden = view.run.devices.length < 2;
+}
+describeMemory();
+await drawMemory();
+followZoom($("memory-plot"));
+when("run device", describeMemory);
+when("run device span theme resize", oncePerFrame(drawMemory));
+$("device").addEventListener("change", () => showDevice(Number($("device").value)));
+$("memory-scale").addEventListener("change", drawMemory);
+$("memory-plot").addEventListener("mousemove", (event) => {
+  const time = timeAt(event);
+  if (time < view.from || time > Math.min(view.to, view.run.latency)) return hideTip();
+  const device = view.run.devices[view.device];
+  const live = liveAt(device, time);
+  showTip(event, `${formatBytes(device.persistent + live)} at ${formatTime(time)}`, `live tensors ${formatBytes(live)}`);
+});
