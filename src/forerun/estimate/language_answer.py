@@ -22,6 +22,8 @@ class LanguageAnswer:
     engine: str
     dtype: str
     dims: dict[str, int]
+    has_encoder: bool
+    """Whether the prompt goes to an encoder, and not into the context."""
     time_to_first_token_ns: int | None
     """For the whole batch. In decode mode, that of a prompt as long as the context."""
     prompt_fits: bool | None

@@ -12,7 +12,9 @@ def speed_lines(answer: LanguageAnswer) -> Iterator[tuple[str, str]]:
     dims = ", ".join(f"{name} {size:,}" for name, size in answer.dims.items())
     yield "run", f"{answer.mode} in {answer.dtype}, {dims}, {_ENGINES[answer.engine]}"
     if answer.time_to_first_token_ns is not None:
-        prompt = f" after a prompt of {answer.dims['context']:,} tokens" if answer.mode == "decode" else ""
+        prompt = " after a prompt as long as the context" * (
+            answer.mode == "decode" and not answer.has_encoder
+        )
         doubt = "" if answer.prompt_fits or not prompt else ", which does not fit in one pass"
         yield "first token", format_time(answer.time_to_first_token_ns) + prompt + doubt
     if answer.tokens_per_second is None:

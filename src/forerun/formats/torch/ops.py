@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
-from typing import Any
 
 from forerun.formats.counting import bytes_touching
 from forerun.formats.torch import rules
@@ -18,15 +17,14 @@ Strides = tuple[int | None, ...]
 
 
 class OpMaker:
-    """`dtypes` swaps element types, and `marks` are attributes for every op."""
+    """`dtypes` swaps element types."""
 
     def __init__(
         self,
         values: Mapping[str, int],
         dtypes: Mapping[str, str] | None = None,
-        marks: Mapping[str, Any] | None = None,
     ) -> None:
-        self._values, self._dtypes, self._marks = values, dtypes or {}, marks or {}
+        self._values, self._dtypes = values, dtypes or {}
         self._bound: dict[Meta, tuple[TensorSpec, Strides]] = {}
 
     def spec(self, meta: Meta) -> TensorSpec:
@@ -46,7 +44,7 @@ class OpMaker:
             tuple(spec for spec, _ in bound),
             tuple(map(self.spec, signature.outputs)),
             domain=signature.domain,
-            attributes={**dict(signature.attributes), **layout, **self._marks},
+            attributes={**dict(signature.attributes), **layout},
             constant_inputs=constant_inputs,
             stateful=rules.has_effect(signature),
             implicit=signature.domain == OWN and signature.type in rules.JOINTS,

@@ -16,6 +16,7 @@ from forerun.formats.torch.rules import (
     reduction,
 )
 from forerun.formats.torch.rules.own import JOINTS
+from forerun.graph.registry import work_rule
 
 __all__ = [
     "JOINTS",
@@ -23,6 +24,7 @@ __all__ = [
     "convolution",
     "elementwise",
     "has_effect",
+    "is_light",
     "may_view",
     "movement",
     "normalization",
@@ -32,6 +34,7 @@ __all__ = [
     "writes_in_place",
 ]
 
+_LIGHT = (elementwise.from_table, elementwise.gelu, elementwise.clamp, normalization.layer_norm)
 _ASSIGNMENTS = frozenset(("__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__"))
 
 
@@ -45,6 +48,16 @@ def writes_in_place(signature: Signature) -> bool:
     name = signature.type
     assigns = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
     return assigns and bool(signature.inputs) and signature.domain in (ATEN, OWN) and not may_view(signature)
+
+
+def is_light(signature: Signature) -> bool:
+    """Whether a compiler or a serving engine would fuse it with its neighbours."""
+    if signature.domain != ATEN or writes_in_place(signature):
+        return False
+    found = work_rule.find(ATEN, signature.type)
+    return (
+        found in _LIGHT or may_view(signature) or signature.type in ("cat", "stack", "clone", "mean", "sum")
+    )
 
 
 def has_effect(signature: Signature) -> bool:

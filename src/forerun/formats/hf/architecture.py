@@ -1,0 +1,217 @@
+"""The transformers class behind a configuration, and how to call it, for a trace or for a real run."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+from forerun.errors import InputError, suggest
+from forerun.formats.hf.setting import FLOATS, IMAGE_DIMS, Facts, Setting
+
+_USUAL_IMAGE = 224
+_MAIN_INPUTS = ("input_ids", "pixel_values", "input_features", "input_values")
+
+Maker = Callable[[str, tuple[Any, ...], Any], Any]
+"""From a name, a shape and a dtype to a tensor."""
+
+
+def build(configuration: Mapping[str, Any], dtype: str) -> Any:
+    """The model with fresh weights, on the default device. Only code that transformers ships is run."""
+    model_type = configuration["model_type"]
+    if model_type not in transformers.CONFIG_MAPPING:
+        remedy = (
+            f"upgrade transformers{suggest(model_type, transformers.CONFIG_MAPPING.keys(), or_list=False)}"
+        )
+        if "auto_map" in configuration:
+            remedy = "it brings its own code, which forerun never runs; export it to a .pt2 file yourself"
+        raise InputError(
+            f'transformers {transformers.__version__} has no model type "{model_type}": {remedy}'
+        )
+    # These can name kernels to fetch from the hub.
+    stated = {key: value for key, value in configuration.items() if not key.endswith("_implementation")}
+    config = transformers.CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(stated))
+    for part in _configs(config):
+        part._attn_implementation = part._experts_implementation = None
+    model = _class_of(config)._from_config(config, dtype=getattr(torch, dtype))
+    for part in _configs(model.config):
+        part._experts_implementation = "grouped_mm"  # the one way whose shapes do not depend on the routing
+    return model.eval()
+
+
+def _configs(config: Any) -> Iterator[Any]:
+    yield config
+    for part in vars(config).values():
+        if isinstance(part, transformers.PreTrainedConfig):
+            yield from _configs(part)
+
+
+def _class_of(config: Any) -> Any:
+    """The class that the configuration names, or else the usual one for its type."""
+    for name in config.architectures or ():
+        named = getattr(transformers, name, None)
+        if inspect.isclass(named) and issubclass(named, transformers.PreTrainedModel):
+            return named
+    mappings = [modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, modeling_auto.MODEL_MAPPING]
+    if config.is_encoder_decoder:
+        mappings[:0] = (
+            modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+            modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
+        )
+    elif type(config) not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING or getattr(
+        config, "is_decoder", False
+    ):
+        mappings.insert(0, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING)
+    for mapping in mappings:
+        if type(config) in mapping:
+            found = mapping[type(config)]
+            return found[0] if isinstance(found, tuple) else found
+    raise InputError('its config.json must name a class of transformers under "architectures"')
+
+
+def _takes(model: Any, argument: str) -> bool:
+    return argument in inspect.signature(model.forward).parameters
+
+
+def _inputs(model: Any) -> list[str]:
+    """What the first pass is given. A model that can also look at pictures is given text alone."""
+    main = model.main_input_name
+    if main not in _MAIN_INPUTS:
+        raise InputError(f'forerun cannot make up its input "{main}"; export it to a .pt2 file yourself')
+    if model.config.is_encoder_decoder and _takes(model, "decoder_input_ids"):
+        return [main, "decoder_input_ids"]
+    paired = (
+        not model.can_generate() and hasattr(model.config, "vision_config") and _takes(model, "input_ids")
+    )
+    return ["input_ids", "pixel_values"] if paired else [main]
+
+
+def _vision(model: Any) -> Any:
+    return getattr(model.config, "vision_config", None) or getattr(model.config, "encoder", model.config)
+
+
+def facts_of(model: Any, configuration: Mapping[str, Any]) -> Facts:
+    inputs, text = _inputs(model), model.config.get_text_config(decoder=True)
+    tokens = [name for name in inputs if name.endswith(("input_ids", "input_values"))]
+    generates = bool(model.can_generate() and tokens)
+    dims = ["batch", *["source"] * (len(tokens) > 1), *["seq"] * bool(tokens), *["context"] * generates]
+    image = ()
+    if "pixel_values" in inputs:
+        side = getattr(_vision(model), "image_size", None) or _USUAL_IMAGE
+        image = (side, side) if isinstance(side, int) else tuple(side)
+    stated = configuration.get("text_config") or {}
+    dtypes = [part.get(key) for part in (configuration, stated) for key in ("dtype", "torch_dtype")]
+    dtype = next((dtype for dtype in dtypes if dtype in FLOATS), "float32")
+    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_target_positions", None)
+    positions = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if limit and (skipped := getattr(positions, "padding_idx", None)) is not None:
+        limit -= skipped + 1
+    warnings, notes = [], []
+    if configuration.get("quantization_config"):
+        warnings.append(f"the checkpoint is quantised, but is predicted in {dtype}; try --dtype int8 or int4")
+    if generates and hasattr(model.config, "vision_config") and "pixel_values" not in inputs:
+        notes.append("the input is text alone; the weights for pictures are held in memory, and idle")
+    return Facts(
+        architecture=type(model).__name__,
+        dtype=dtype,
+        generates=generates,
+        has_encoder="decoder_input_ids" in inputs,
+        dims=(*dims, *(IMAGE_DIMS if image else ())),
+        image=image,
+        context_limit=limit if tokens and isinstance(limit, int) and limit > 0 else None,
+        warnings=warnings,
+        notes=notes,
+    )
+
+
+def first_inputs(model: Any, sizes: Mapping[str, Any], make: Maker) -> dict[str, Any]:
+    """`sizes` are `Setting.symbols`, as numbers or as symbolic integers."""
+    names, batch, config = _inputs(model), sizes["batch"], model.config
+    inputs = {}
+    for name in names:
+        if name == "pixel_values":
+            frames = [config.num_frames] if getattr(config, "num_frames", None) else []
+            shape = (*frames, getattr(_vision(model), "num_channels", 3), sizes["height"], sizes["width"])
+        elif name == "input_features":
+            shape = (config.num_mel_bins, 2 * config.max_source_positions)  # the encoder halves the frames
+        else:
+            shape = (sizes["source" if name != names[-1] and "source" in sizes else "length"],)
+        inputs[name] = make(name, (batch, *shape), torch.int64 if name.endswith("_ids") else model.dtype)
+    return inputs | ({"use_cache": model.can_generate()} if _takes(model, "use_cache") else {})
+
+
+def cache_in(output: Any) -> tuple[str, Any] | None:
+    """The argument that takes a cache, and the cache."""
+    return next(
+        ((key, value) for key, value in output.items() if isinstance(value, transformers.Cache)), None
+    )
+
+
+def next_inputs(model: Any, first_output: Any, sizes: Mapping[str, Any], make: Maker) -> dict[str, Any]:
+    """For a pass that goes on from the first."""
+    if not (cache := cache_in(first_output)):
+        raise InputError("it keeps no cache that forerun knows, so only --mode prefill and train work")
+    name = _inputs(model)[-1]
+    inputs = {name: make(name, (sizes["batch"], sizes["seq"]), torch.int64), cache[0]: cache[1]}
+    if name == "decoder_input_ids":
+        encoded = first_output.encoder_last_hidden_state
+        states = make("encoder_outputs", tuple(encoded.shape), encoded.dtype)
+        inputs["encoder_outputs"] = transformers.modeling_outputs.BaseModelOutput(last_hidden_state=states)
+    return inputs | {"use_cache": True}
+
+
+def cache_tensors(cache: Any, prefix: str = "cache") -> dict[str, Any]:
+    """By names such as "cache.3.keys"."""
+    if isinstance(cache, transformers.EncoderDecoderCache):
+        crossed = cache_tensors(cache.cross_attention_cache, "cross_cache")
+        return cache_tensors(cache.self_attention_cache) | crossed
+    found = {}
+    for index, layer in enumerate(cache.layers):
+        for name, held in vars(layer).items():
+            listed = held.values() if isinstance(held, dict) else held if isinstance(held, list) else [held]
+            for number, tensor in enumerate(listed):
+                if isinstance(tensor, torch.Tensor) and tensor.dim() > 1:
+                    found[f"{prefix}.{index}.{name}{number or ''}"] = tensor
+    return found
+
+
+def loss_of(model: Any, inputs: Mapping[str, Any]) -> Any:
+    """A language model's own loss. For others, the mean of the first output stands in."""
+    inputs = {name: False if name == "use_cache" else value for name, value in inputs.items()}
+    tokens = inputs.get("decoder_input_ids", inputs.get("input_ids"))
+    if tokens is not None and model.get_output_embeddings() is not None and _takes(model, "labels"):
+        return model(**inputs, labels=tokens, return_dict=True).loss
+    return model(**inputs, return_dict=True)[0].float().mean()
+
+
+def real_step(configuration: Mapping[str, Any], setting: Setting, device: str = "cpu") -> tuple[Any, Any]:
+    """(model, step): the model with random weights, and a function that does what the eager trace records."""
+    with torch.device(device):
+        model = build(configuration, setting.compute_dtype)
+
+    def make(name: str, shape: tuple[int, ...], dtype: Any) -> Any:
+        if dtype.is_floating_point:
+            return torch.randn(shape, dtype=dtype, device=device)
+        return torch.randint(model.config.get_text_config(decoder=True).vocab_size, shape, device=device)
+
+    inputs = first_inputs(model, setting.symbols, make)
+    if setting.kind == "train":
+        optimizer = torch.optim.AdamW(model.train().parameters(), fused=True)
+
+        def train() -> None:
+            loss_of(model, inputs).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return model, train
+    run = torch.inference_mode()(lambda given: model(**given, return_dict=True))
+    if setting.kind == "first":
+        return model, lambda: run(inputs)
+    inputs = next_inputs(model, run(inputs), setting.symbols, make)
+    # Each call gets its own cache object over the same tensors, so that all calls see the same context.
+    tensors = [value for value in inputs.values() if isinstance(value, torch.Tensor)]
+    tensors += cache_tensors((cache_in(inputs) or ("", None))[1]).values()
+    return model, lambda: run(copy.deepcopy(inputs, {id(tensor): tensor for tensor in tensors}))

@@ -1,0 +1,97 @@
+"""A recorded pass as eager PyTorch holds it in memory, and the optimizer's step after a backward pass."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from itertools import accumulate
+
+from forerun.formats.hf.traces import Trace, needed_calls
+from forerun.formats.torch.outline import Call, Meta, Outline, Source, layer_of, own_signature
+from forerun.formats.torch.rules import may_view, writes_in_place
+
+Held = Mapping[str, tuple[str, Meta]]
+"""By the name of a part of the cache, or of a parameter: the tensor that holds it, or its gradient."""
+
+
+def as_eager(trace: Trace, cache: Held, released: Mapping[str, int]) -> Trace:
+    """A cache that was there before is stored at its new size, since each copy of a part replaces that part."""
+    sources, calls, results = trace.outline
+    before = {source.name for source in sources if source.role == "cache"}
+    sources = [
+        source._replace(meta=cache[source.name][1]) if source.name in cache else source for source in sources
+    ]
+    fresh = {tensor: meta for name, (tensor, meta) in cache.items() if name not in before}
+    kept = needed_calls(calls, [*results, *(tensor for tensor, _ in cache.values())])
+    results = (*results, *fresh)
+    calls = _with_releases(calls, {call.name for call in kept}, released, results)
+    outline = Outline(sources, [new for call in calls for new in _replacing(call, before)], results)
+    stored = {name: meta for name, (_, meta) in cache.items() if name in before}
+    return trace._replace(outline=holding_idle(outline), cache=stored | fresh)
+
+
+def _replacing(call: Call, stored: Collection[str]) -> list[Call]:
+    """A part of the cache grows by a copy, and both are in memory only while that is made."""
+    if call.signature.type != "cat" or call.inputs[0] not in stored:
+        return [call]
+    copy, grown = f"{call.name} (copy)", call.signature.outputs
+    view = own_signature("join", (call.signature.inputs[0], *grown), grown)
+    joined = call._replace(name=f"{call.name} (cached)", signature=view, inputs=(call.inputs[0], copy))
+    return [call._replace(outputs=(copy,)), joined]
+
+
+def _with_releases(
+    calls: Sequence[Call], kept: set[str], released: Mapping[str, int], results: Sequence[str]
+) -> list[Call]:
+    """Python keeps a tensor while a variable names it, which is often long after its last use."""
+    allocates = [not may_view(call.signature) and not writes_in_place(call.signature) for call in calls]
+    allocations = [0, *accumulate(allocates)]
+    last_use = {
+        tensor: position + 1
+        for position, call in enumerate(calls)
+        if call.name in kept
+        for tensor in (*call.inputs, *call.outputs)
+    }
+    late: dict[int, dict[str, dict[str, Meta]]] = defaultdict(lambda: defaultdict(dict))
+    for call in calls:
+        for tensor, meta in zip(call.outputs, call.signature.outputs, strict=True):
+            position = released.get(tensor, 0)
+            if (
+                call.name in kept
+                and tensor not in results
+                and allocations[position] > allocations[last_use[tensor]]
+            ):
+                late[position - 1][call.group][tensor] = meta
+    merged = []
+    for position, call in enumerate(calls):
+        merged += [call] * (call.name in kept)
+        for group, tensors in late.get(position, {}).items():
+            merged.append(_hold(f"{next(iter(tensors))} (released)", tensors, group))
+    return merged
+
+
+def _hold(name: str, tensors: Mapping[str, Meta], group: str) -> Call:
+    return Call(name, own_signature("hold", list(tensors.values())), tuple(tensors), (), group=group)
+
+
+def holding_idle(outline: Outline) -> Outline:
+    """Weights that this pass does not read are in memory all the same."""
+    read = {tensor for call in outline.calls for tensor in call.inputs}
+    sources = [source for source in outline.sources if source.name in read or source.role != "buffer"]
+    idle = {source.name: source.meta for source in sources if source.name not in read}
+    held = [_hold("idle weights", idle, outline.calls[0].group)] if idle else []
+    return Outline(sources, [*held, *outline.calls], outline.outputs)
+
+
+def with_optimizer(trace: Trace, gradients: Held) -> Trace:
+    """Fused AdamW after the whole backward pass, with two moments in the type of each parameter."""
+    sources, calls = list(trace.outline.sources), list(trace.outline.calls)
+    group = {tensor: call.group for call in reversed(calls) for tensor in call.inputs}
+    for name, (gradient, meta) in gradients.items():
+        moments = Source(f"{name} (moments)", "optimizer", Meta(meta.dtype, (2, *meta.sizes)))
+        signature = own_signature("adamw", (meta, meta, moments.meta))
+        layer = layer_of(name.rpartition(".")[0])
+        sources.append(moments)
+        calls.append(
+            Call(f"{name} (update)", signature, (name, gradient, moments.name), (), layer, group[name])
+        )
+    outline = Outline(sources, calls, (*trace.outline.outputs, *(tensor for tensor, _ in gradients.values())))
+    return trace._replace(outline=outline, gradients=dict(gradients.values()))

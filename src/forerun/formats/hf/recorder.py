@@ -1,0 +1,185 @@
+"""Write down the ATen ops that a model calls on tensors without data.
+
+An op's results are worked out once for each set of argument shapes, so a repeated layer costs only its
+Python. Nothing is assumed of the layers: one that differs in any way makes other calls.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from forerun.errors import InputError
+from forerun.formats.hf.symbols import Blank, Symbols
+from forerun.formats.torch.outline import Call, Meta, Role, Signature, Source
+
+MOST_CALLS = 400_000
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_PLAIN = (bool, int, float, str)
+_aten = torch.ops.aten
+_RENAMINGS = (_aten.detach.default, _aten.alias.default, _aten.lift_fresh.default, _aten.detach_.default)
+_READS = (_aten._local_scalar_dense.default, _aten.item.default, _aten.is_nonzero.default)
+
+
+class _Value:
+    """Rides on a tensor, and so notes when Python and autograd let go of it."""
+
+    __slots__ = ("blank", "name", "recording")
+
+    def __init__(self, name: str, blank: Blank, recording: "Recording") -> None:
+        self.name, self.blank, self.recording = name, blank, recording
+
+    def __del__(self) -> None:
+        self.recording.released[self.name] = len(self.recording.calls)
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.sources: list[Source] = []
+        self.calls: list[Call] = []
+        self.released: dict[str, int] = {}
+        """By tensor: how many calls had been made when it was let go."""
+        self.data_branches: list[str] = []
+        """The layers that asked for the truth of a tensor, which was taken as false."""
+        self.uses: Counter[str] = Counter()
+
+    def unique(self, name: str) -> str:
+        self.uses[name] += 1
+        return name if self.uses[name] == 1 else f"{name}#{self.uses[name]}"
+
+
+class Recorder(TorchDispatchMode):  # type: ignore[misc]
+    def __init__(self, symbols: Symbols, stored: Mapping[int, tuple[str, Role]]) -> None:
+        """`stored` names parameters and buffers, by `id`."""
+        super().__init__()
+        self._symbols, self._stored = symbols, stored
+        self._known: dict[Any, tuple[Signature, Any]] = {}
+        self._places: dict[int, tuple[str, str]] = {}
+        self._active_experts = 1
+        self.recording = Recording()
+        self.layer = self.group = ""
+
+    def declare(self, tensor: Any, name: str, role: Role) -> Any:
+        """Take the tensor as one that is there before the run."""
+        with torch.utils._python_dispatch._disable_current_modes():
+            self._declare(tensor, name, role)
+        return tensor
+
+    def _declare(self, tensor: Any, name: str, role: Role) -> _Value:
+        value = _Value(self.recording.unique(name), self._symbols.blank_like(tensor), self.recording)
+        self.recording.sources.append(Source(value.name, role, value.blank.meta))
+        tensor._forerun = value
+        return value
+
+    def _value(self, tensor: Any) -> _Value:
+        value: _Value | None = getattr(tensor, "_forerun", None)
+        if value is not None and value.recording is self.recording:
+            return value
+        return self._declare(tensor, *self._stored.get(id(tensor), ("constant", "buffer")))
+
+    def described(self, tensor: Any) -> tuple[str, Meta]:
+        with torch.utils._python_dispatch._disable_current_modes():
+            value = self._value(tensor)
+        return value.name, value.blank.meta
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op in _RENAMINGS:
+            value = self._value(args[0])
+            tensor = args[0] if op is _aten.detach_.default else value.blank.tensor.detach()
+            tensor._forerun = value
+            return tensor
+        if op in _READS:
+            return self._read(op, args[0])
+        inputs: list[_Value] = []
+        key = (op, self._key(args, inputs), self._key(tuple(kwargs.values()), inputs), *kwargs)
+        if (known := self._known.get(key)) is None:
+            known = self._known[key] = self._learn(op, args, kwargs)
+        signature, results = known
+        in_place = op._schema.is_mutable and signature.type.endswith("_")
+        if not signature.outputs and not in_place:
+            return results
+        layer, group, scope = self._place()
+        name = self.recording.unique(scope + signature.type)
+        outputs = tuple(f"{name}:{port}" if port else name for port in range(len(signature.outputs)))
+        calls = self.recording.calls
+        calls.append(Call(name, signature, tuple(value.name for value in inputs), outputs, layer, group))
+        if len(calls) > MOST_CALLS:
+            raise InputError(f"it makes more than {MOST_CALLS:,} calls at this size")
+        if in_place and isinstance(results, Blank):
+            if results.meta.sizes != inputs[0].blank.meta.sizes or signature.type in ("t_", "transpose_"):
+                op(*args, **kwargs)
+            args[0]._forerun = _Value(name, results, self.recording)
+            return args[0]
+        return self._tensors(results, iter(outputs))
+
+    def _read(self, op: Any, tensor: Any) -> Any:
+        if not tensor.is_meta:
+            return op(tensor)
+        if tensor.dtype != torch.bool and op is not _aten.is_nonzero.default:
+            raise InputError(f"{self.layer or 'the model'} reads a number from a tensor")
+        self.recording.data_branches.append(self.layer)
+        return False
+
+    def _key(self, argument: Any, inputs: list[_Value]) -> Any:
+        if isinstance(argument, torch.Tensor):
+            inputs.append(value := self._value(argument))
+            return Blank, value.blank.number
+        if isinstance(argument, list | tuple):
+            return tuple([self._key(item, inputs) for item in argument])
+        if isinstance(argument, _SYMBOLIC):
+            return argument.node.expr
+        return (float, argument) if isinstance(argument, float) else argument
+
+    def _learn(self, op: Any, args: Any, kwargs: Any) -> tuple[Signature, Any]:
+        results = self._symbols.results(op, args, kwargs)
+        named = [
+            *zip((argument.name for argument in op._schema.arguments), args, strict=False),
+            *kwargs.items(),
+        ]
+        operands, inputs, attributes = [], list[_Value](), {}
+        for name, argument in named:
+            self._key(argument, inputs)
+            operands += [name] * (len(inputs) - len(operands))
+            if isinstance(argument, _PLAIN):
+                attributes[name] = argument
+            elif isinstance(argument, list | tuple) and all(isinstance(item, _PLAIN) for item in argument):
+                attributes[name] = tuple(argument)
+        op_type = op.overloadpacket.__name__
+        outputs = tuple(blank.meta for blank in _blanks(results))
+        if op_type == "topk" and isinstance(attributes.get("k"), int):  # a router's last choice is of experts
+            self._active_experts = int(attributes["k"])
+        if op_type == "_grouped_mm":
+            attributes["active_experts"] = self._active_experts
+        metas = tuple(value.blank.meta for value in inputs)
+        return Signature(
+            op.namespace, op_type, tuple(operands), metas, outputs, tuple(attributes.items())
+        ), results
+
+    def _place(self) -> tuple[str, str, str]:
+        """(layer, group, start of the name). The way back is placed where its way forward was."""
+        if (node := torch._C._current_autograd_node()) is not None:
+            layer, group = self._places.get(node._sequence_nr(), (self.layer, self.group))
+            return layer, group, f"{layer}/backward/".lstrip("/")
+        self._places.setdefault(torch._C._autograd._get_sequence_nr() - 1, (self.layer, self.group))
+        return self.layer, self.group, self.layer and f"{self.layer}/"
+
+    def _tensors(self, results: Any, names: Iterator[str]) -> Any:
+        if isinstance(results, Blank):
+            tensor = results.tensor.detach()
+            tensor._forerun = _Value(next(names), results, self.recording)
+            return tensor
+        if isinstance(results, list | tuple):
+            made = [self._tensors(result, names) for result in results]
+            return made if isinstance(results, list) else tuple(made)
+        return results
+
+
+def _blanks(results: Any) -> Iterator[Blank]:
+    if isinstance(results, Blank):
+        yield results
+    elif isinstance(results, list | tuple):
+        for result in results:
+            yield from _blanks(result)

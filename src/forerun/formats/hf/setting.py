@@ -1,0 +1,116 @@
+"""What a model can be asked, and what it was asked: mode, engine, element type and dimensions."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from forerun.errors import InputError, suggest
+from forerun.formats.flags import flag
+from forerun.graph.workload import Bindings
+
+FLOATS = ("float32", "bfloat16", "float16")
+TRACED_DTYPE = "bfloat16"
+"""Traces are made in this type, and serve every other, since it stands nowhere else in a model."""
+IMAGE_DIMS = ("height", "width")
+
+_MODES = ("prefill", "decode", "train")
+_ENGINES = ("eager", "serving")
+_SPELLINGS = {"fp32": "float32", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
+
+Kind = Literal["first", "next", "train"]
+"""A pass with no cache yet, one that adds to a cache, and a training step."""
+
+
+class Facts(NamedTuple):
+    architecture: str
+    """The class in transformers."""
+    dtype: str
+    generates: bool
+    has_encoder: bool
+    dims: Sequence[str]
+    image: Sequence[int]
+    """The usual height and width, if it takes pictures."""
+    context_limit: int | None
+    warnings: Sequence[str]
+    notes: Sequence[str]
+
+
+class Setting(NamedTuple):
+    mode: str
+    engine: str
+    dtype: str
+    """Of the weights of products."""
+    compute_dtype: str
+    dims: Mapping[str, int]
+
+    @property
+    def kind(self) -> Kind:
+        return "train" if self.mode == "train" else "next" if self.dims.get("context") else "first"
+
+    @property
+    def symbols(self) -> dict[str, int]:
+        """What a trace calls the dimensions. `length` is that of the first pass, whose cache the next reads."""
+        symbols = {name: size for name, size in self.dims.items() if name not in ("seq", "context")}
+        if self.kind == "next":
+            return symbols | {"length": self.dims["context"], "seq": self.dims["seq"]}
+        return symbols | ({"length": self.dims["seq"]} if "seq" in self.dims else {})
+
+
+def _choice(option: str, given: str | None, choices: Sequence[str]) -> str:
+    name = (given or choices[0]).strip().lower().removeprefix("torch.")
+    name = _SPELLINGS.get(name, name)
+    if name not in choices:
+        raise InputError(f'unknown --{option} "{given}"; the choices are {", ".join(choices)}')
+    return name
+
+
+def settle(name: str, facts: Facts, bindings: Bindings) -> tuple[Setting, list[str]]:
+    """The setting, and warnings."""
+    for option, given in (
+        ("shape", bindings.shapes),
+        ("branch", bindings.branches),
+        ("trips", bindings.trips),
+    ):
+        if given:
+            raise InputError(f"--{option} is not for hf: models; {name} has --dim {', '.join(facts.dims)}")
+    mode, engine = _choice("mode", bindings.mode, _MODES), _choice("engine", bindings.engine, _ENGINES)
+    dtype = _choice("dtype", bindings.dtype or facts.dtype, (*FLOATS, "int8", "int4"))
+    if mode == "decode" and not facts.generates:
+        raise InputError(
+            f"{name} is a {facts.architecture}, which generates no tokens; leave out --mode decode"
+        )
+    if mode == "train" and (engine != "eager" or dtype not in FLOATS):
+        raise InputError("--mode train needs --engine eager, and a --dtype of float32, bfloat16 or float16")
+    compute_dtype = dtype if dtype in FLOATS else "bfloat16" if facts.dtype == "bfloat16" else "float16"
+    dims, warnings = _dims(name, facts, mode, bindings.dims)
+    tokens = dims.get("seq", 0) + dims.get("context", 0)
+    if facts.context_limit and tokens > facts.context_limit:
+        warnings.append(
+            f"{tokens:,} tokens are more than the {facts.context_limit:,} that {name} is made for"
+        )
+    if not bindings.dtype:
+        warnings += facts.warnings
+    return Setting(mode, engine, dtype, compute_dtype, dims), warnings
+
+
+def _dims(name: str, facts: Facts, mode: str, given: Mapping[str, int]) -> tuple[dict[str, int], list[str]]:
+    for dim, size in given.items():
+        if dim not in facts.dims:
+            raise InputError(f'{name} has no dimension named "{dim}"{suggest(dim, facts.dims)}')
+        if size < 1 and (dim != "context" or mode == "decode"):
+            raise InputError(f"{flag('dim', dim, size)} must be at least 1")
+    if mode == "train" and given.get("context"):
+        raise InputError("a training step has no cache, so it takes no context; its length is seq")
+    length, meaning = (
+        ("context", "tokens in the cache") if mode == "decode" else ("seq", "length of the input")
+    )
+    if length in facts.dims and length not in given:
+        raise InputError(f"{mode} of {name} needs the {meaning}; add {flag('dim', length, 'N')}")
+    assumed = {"batch": 1, "source": given.get(length, 1)}
+    usual = {"seq": 1, **dict(zip(IMAGE_DIMS, facts.image, strict=False))}
+    warnings = [
+        f'dimension "{dim}" is taken as {size:,}; set it with {flag("dim", dim, "N")}'
+        for dim, size in assumed.items()
+        if dim in facts.dims and dim not in given
+    ]
+    dims = {**assumed, **usual, **given}
+    return {dim: dims[dim] for dim in facts.dims if dims.get(dim)}, warnings

@@ -1,0 +1,162 @@
+"""Run a model on tensors without data, and turn what it called into traces for each engine."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+
+from forerun.errors import InputError, some_of
+from forerun.formats.hf import architecture
+from forerun.formats.hf.eager import as_eager, with_optimizer
+from forerun.formats.hf.recorder import Recorder, Recording
+from forerun.formats.hf.serving import as_served
+from forerun.formats.hf.setting import IMAGE_DIMS, TRACED_DTYPE, Kind
+from forerun.formats.hf.symbols import Symbols
+from forerun.formats.hf.traces import Trace
+from forerun.formats.hf.watching import BETWEEN, Watcher
+from forerun.formats.torch.live import first_line
+from forerun.formats.torch.outline import Outline, Role
+
+Traced = tuple[Kind, list[str], dict[str, Trace]]
+"""The kind of pass, its guards, and a trace for each engine."""
+
+
+@contextmanager
+def _contained(failure: str) -> Iterator[None]:
+    """transformers and torch talk much, and raise anything. The user hears one line."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except Exception as error:
+        cause = str(error) if isinstance(error, InputError) else first_line(error)
+        raise InputError(failure.replace("CAUSE", cause)) from error
+    finally:
+        logging.disable(disabled)
+
+
+class Tracer:
+    def __init__(self, name: str, configuration: Mapping[str, Any]) -> None:
+        self._name = name
+        with _contained(f"cannot build {name}: CAUSE"), torch.device("meta"):
+            self._model = architecture.build(configuration, TRACED_DTYPE)
+            self.facts = architecture.facts_of(self._model, configuration)
+        self._stored: dict[int, tuple[str, Role]] = {
+            id(tensor): (name, "buffer") for name, tensor in self._model.named_buffers()
+        }
+
+    def trace(self, kind: Kind, symbols: Mapping[str, int], *, on_cpu: bool) -> list[Traced]:
+        """Without training, the first pass is followed by the next, which reads the cache that it left."""
+        fixed = {name: size for name, size in symbols.items() if size == 1 or name in IMAGE_DIMS}
+        hints = {name: size for name, size in symbols.items() if name not in fixed}
+        later = {"seq": fixed.pop("seq", 1)} if "seq" not in hints else {}
+        remedy = "export it with torch.export, and predict the .pt2 file"
+        failure = f"{self._name} ({self.facts.architecture}) does not trace at these sizes (CAUSE); {remedy}"
+        traced = []
+        try:
+            with _contained(failure):
+                session = _Session(self._model, self._stored, Symbols(hints, fixed), on_cpu)
+                if kind == "train":
+                    return [session.train()]
+                traced.append(session.first())
+                if self.facts.generates:
+                    traced.append(session.next(later))
+        except InputError:
+            if kind == "next" or not traced:
+                raise
+        return traced
+
+
+class _Session:
+    def __init__(
+        self, model: Any, stored: Mapping[int, tuple[str, Role]], symbols: Symbols, on_cpu: bool
+    ) -> None:
+        self._model, self._symbols, self._on_cpu = model, symbols, on_cpu
+        self._recorder = Recorder(symbols, stored)
+        self._watcher = Watcher(model, self._recorder)
+        self._output: Any = None
+
+    def _input(self, name: str, shape: tuple[Any, ...], dtype: Any) -> Any:
+        return self._recorder.declare(torch.empty(shape, dtype=dtype, device="meta"), name, "input")
+
+    def _start(self, *, training: bool) -> Recording:
+        self._model.train(training)
+        recording = self._recorder.recording = Recording()
+        for name, parameter in self._model.named_parameters():
+            self._recorder.declare(parameter, name, "parameter")
+        return recording
+
+    @contextmanager
+    def _recorded(self, *, training: bool) -> Iterator[None]:
+        # In inference mode, ops such as linear and reshape reach the recorder whole, as they do an export.
+        with (
+            torch.inference_mode(not training),
+            enable_python_dispatcher() if training else nullcontext(),
+            self._watcher.watching(on_cpu=self._on_cpu),
+            self._recorder,
+        ):
+            yield
+
+    def first(self) -> Traced:
+        self._start(training=False)
+        inputs = architecture.first_inputs(self._model, self._symbols.sizes, self._input)
+        traces = self._infer(inputs)
+        return "first", self._symbols.guards(), traces
+
+    def next(self, fixed: Mapping[str, int]) -> Traced:
+        self._start(training=False)
+        inputs = architecture.next_inputs(
+            self._model, self._output, {**self._symbols.sizes, **fixed}, self._input
+        )
+        for name, tensor in self._cache().items():
+            self._recorder.declare(tensor, name, "cache")
+        traces = self._infer(inputs)
+        return "next", [*self._symbols.guards(), *(f"Eq({name}, {n})" for name, n in fixed.items())], traces
+
+    def _cache(self) -> dict[str, Any]:
+        cache = architecture.cache_in(self._output)
+        return architecture.cache_tensors(cache[1]) if cache else {}
+
+    def _infer(self, inputs: Mapping[str, Any]) -> dict[str, Trace]:
+        with self._recorded(training=False):
+            self._output = self._model(**inputs, return_dict=True)
+        recorder, regions = self._recorder, self._watcher.regions
+        tensors = [value for value in self._output.values() if isinstance(value, torch.Tensor)]
+        results = tuple(recorder.described(tensor)[0] for tensor in tensors)
+        cache = {name: recorder.described(tensor) for name, tensor in self._cache().items()}
+        trace = self._trace(results)
+        return {
+            "eager": as_eager(trace, cache, recorder.recording.released),
+            "serving": as_served(trace, cache, regions),
+        }
+
+    def train(self) -> Traced:
+        recording = self._start(training=True)
+        inputs = architecture.first_inputs(self._model, self._symbols.sizes, self._input)
+        parameters = {name: tensor for name, tensor in self._model.named_parameters() if tensor.requires_grad}
+        with self._recorded(training=True):
+            loss = architecture.loss_of(self._model, inputs)
+            found = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
+        gradients = {
+            name: self._recorder.described(gradient)
+            for name, gradient in zip(parameters, found, strict=True)
+            if gradient is not None
+        }
+        trace = with_optimizer(self._trace((self._recorder.described(loss)[0],)), gradients)
+        return "train", self._symbols.guards(), {"eager": as_eager(trace, {}, recording.released)}
+
+    def _trace(self, results: tuple[str, ...]) -> Trace:
+        recording, last = self._recorder.recording, self._recorder.group
+        calls = recording.calls
+        if last.startswith(BETWEEN):
+            calls = [call._replace(group="output") if call.group == last else call for call in calls]
+        head = [calls[region.start].layer for region in self._watcher.regions if region.kind == "head"]
+        doubts = []
+        if layers := list(dict.fromkeys(layer or "the model" for layer in recording.data_branches)):
+            doubts.append(f"a test on data is taken to be false in {some_of(layers, 2)}")
+        return Trace(Outline(list(recording.sources), calls, results), {}, {}, head, doubts)

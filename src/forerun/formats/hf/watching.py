@@ -1,0 +1,148 @@
+"""Hooks that tell a recorder where in the model it is, and make transformers act as it does on real data."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import transformers
+from torch.nn import functional
+from transformers import masking_utils
+from transformers.integrations import moe
+
+from forerun.formats.hf.recorder import Recorder
+from forerun.formats.hf.traces import Region
+from forerun.formats.torch.outline import layer_of
+
+FIRST_GROUP = "input"
+BETWEEN = "after "
+"""Starts the group of what follows a block and is in no other."""
+
+
+class Watcher:
+    """A block is a member of an outermost list of modules. Its calls are a group, which shares a device."""
+
+    def __init__(self, model: Any, recorder: Recorder) -> None:
+        self._model, self._recorder = model, recorder
+        self._head = model.get_output_embeddings() if model.can_generate() else None
+        self._layers: list[str] = []
+        self.regions: list[Region] = []
+
+    @contextmanager
+    def watching(self, *, on_cpu: bool) -> Iterator[None]:
+        self.regions, self._layers = [], [""]
+        self._recorder.layer, self._recorder.group = "", FIRST_GROUP
+        with ExitStack() as stack:
+            lists: list[str] = []
+            for path, module in self._model.named_modules():
+                is_block = path.rpartition(".")[0] in lists
+                if isinstance(module, torch.nn.ModuleList) and not path.startswith(
+                    tuple(f"{p}." for p in lists)
+                ):
+                    lists.append(path)
+                stack.enter_context(
+                    module.register_forward_pre_hook(partial(self._enter, layer_of(path), is_block))
+                )
+                stack.enter_context(module.register_forward_hook(partial(self._leave, is_block)))
+            for owner, name, wrap in (
+                (transformers.AttentionInterface, "get_interface", self._attention_finder),
+                (transformers.Cache, "update", self._cache_update),
+                (masking_utils, "find_packed_sequence_indices", lambda _: lambda *_: None),  # none are packed
+                (
+                    moe,
+                    "_weighted_sum",
+                    lambda real: partial(real, chunk_bytes=2**62),
+                ),  # one trace for all sizes
+                (functional, "scaled_dot_product_attention", partial(_fused_attention, on_cpu)),
+                (functional, "dropout", partial(_fused_dropout, on_cpu)),
+            ):
+                if hasattr(owner, name):
+                    stack.enter_context(patch.object(owner, name, wrap(getattr(owner, name))))
+            yield
+
+    @property
+    def _position(self) -> int:
+        return len(self._recorder.recording.calls)
+
+    def _enter(self, layer: str, is_block: bool, module: Any, *_: Any) -> None:
+        self._layers.append(layer)
+        self._recorder.layer = layer
+        if is_block:
+            self._recorder.group = layer
+        if module is self._head:
+            self.regions.append(Region("head", self._position, self._position))
+
+    def _leave(self, is_block: bool, *_: Any) -> None:
+        left = self._layers.pop()
+        self._recorder.layer = self._layers[-1]
+        if is_block:
+            self._recorder.group = BETWEEN + left
+
+    def _note(self, kind: str, start: int, inputs: Any, outputs: Any, **attributes: int) -> None:
+        if all(isinstance(tensor, torch.Tensor) for tensor in (*inputs, *outputs)):
+            described = ([self._recorder.described(tensor) for tensor in side] for side in (inputs, outputs))
+            self.regions.append(Region(kind, start, self._position, *described, attributes))  # type: ignore[call-arg, arg-type]
+
+    def _attention_finder(self, find: Callable[..., Any]) -> Callable[..., Any]:
+        def attend(real: Any, module: Any, *arguments: Any, **keywords: Any) -> Any:
+            start = self._position
+            results = real(module, *arguments, **keywords)
+            causal = keywords.get("is_causal")
+            causal = getattr(module, "is_causal", False) if causal is None else causal
+            bias = [keywords["position_bias"]] if keywords.get("position_bias") is not None else []
+            window = keywords.get("sliding_window") or 0
+            if len(arguments) >= 3 and isinstance(window, int):
+                self._note(
+                    "attention",
+                    start,
+                    [*arguments[:3], *bias],
+                    results[:1],
+                    is_causal=bool(causal),
+                    window=window,
+                )
+            return results
+
+        return lambda *arguments, **keywords: partial(attend, find(*arguments, **keywords))
+
+    def _cache_update(self, real: Callable[..., Any]) -> Callable[..., Any]:
+        def update(cache: Any, *arguments: Any, **keywords: Any) -> Any:
+            start = self._position
+            results = real(cache, *arguments, **keywords)
+            if len(arguments) >= 2:
+                self._note("cache", start, arguments[:2], results)
+            return results
+
+        return update
+
+
+def _fused_attention(on_cpu: bool, real: Callable[..., Any]) -> Callable[..., Any]:
+    """In training, torch picks a kernel by device, and would spell attention out for tensors without one."""
+
+    def attend(
+        query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0, **rest: Any
+    ) -> Any:
+        # The fused kernel of CPUs takes no dropout, and no mask that is learnt.
+        spelled_out = on_cpu and (dropout_p > 0 or (attn_mask is not None and attn_mask.requires_grad))
+        if torch.is_inference_mode_enabled() or spelled_out or query.dim() != 4:
+            return real(query, key, value, attn_mask, dropout_p, **rest)
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
+        aten, tensors, how = torch.ops.aten, (query, key, value), (dropout_p, bool(rest.get("is_causal")))
+        if on_cpu:
+            return aten._scaled_dot_product_flash_attention_for_cpu(*tensors, *how, attn_mask=attn_mask)[0]
+        if rest.get("enable_gqa"):
+            return aten._scaled_dot_product_flash_attention(*tensors, *how)[0]
+        return aten._scaled_dot_product_efficient_attention(*tensors, attn_mask, True, *how)[0]
+
+    return attend
+
+
+def _fused_dropout(on_cpu: bool, real: Callable[..., Any]) -> Callable[..., Any]:
+    def drop(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+        if not training or not p:
+            return input
+        return real(input, p, training, inplace) if on_cpu else torch.native_dropout(input, p, True)[0]
+
+    return drop
