@@ -42,8 +42,8 @@ def bind_inputs(
     batched = [node for node, shape in declared.items() if shape and shape[0] is None]
     implied = {node: given[node][0] for node in batched if given.get(node)}
     batch, warnings = bindings.dims.get(BATCH), []
-    for node, extent in implied.items():
-        if batch is not None and extent != batch:
+    for node, leading in implied.items():
+        if batch is not None and leading != batch:
             stated = shape_flag(labels.get(body.names[node], body.names[node]), given[node])
             raise InputError(f"{stated} contradicts {flag('dim', BATCH, batch)}")
     if batch is None and len(set(implied.values())) == 1:

@@ -137,7 +137,8 @@ def count_trips(
 
 
 def _derive(counters: _Counters) -> Count:
-    state, assumed = counters.start, False
+    state: State = counters.start
+    assumed = False
     if counters.goes_on(state) == 0:
         return Count(0, final=state)
     if (strides := counters.strides()) is not None:

@@ -77,9 +77,19 @@ _MOVEMENTS: dict[str, Callable[..., Any]] = {
     "BroadcastTo": lambda op, x, _: np.broadcast_to(x, op.outputs[0].dims),
     "DynamicStitch": _stitch,
 }
+
+
+def _arithmetic(op: Op, *inputs: Array) -> Any:
+    return _ARITHMETIC[op.type](*inputs)
+
+
+def _reduction(op: Op, x: Array, axes: Array) -> Any:
+    return _REDUCTIONS[op.type](x, tuple(axes.flat))
+
+
 _OF_WHOLE_VALUES: dict[str, Callable[..., Any]] = {
-    **{name: lambda op, *inputs: _ARITHMETIC[op.type](*inputs) for name in _ARITHMETIC},
-    **{name: lambda op, x, axes: _REDUCTIONS[op.type](x, tuple(axes.flat)) for name in _REDUCTIONS},
+    **dict.fromkeys(_ARITHMETIC, _arithmetic),
+    **dict.fromkeys(_REDUCTIONS, _reduction),
     "Cumsum": _running_total,
     "Cumprod": _running_total,
     "ConcatOffset": _offsets,
