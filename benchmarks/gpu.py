@@ -2,7 +2,7 @@
 
     python benchmarks/gpu.py DATA_DIR [--json]
 
-DATA_DIR holds neusight/ and vidur/. Every figure is the mean of |predicted - measured| / measured, in percent,
+DATA_DIR holds neusight/ and vidur/. A figure is the mean of |predicted - measured| / measured, in percent,
 and every fit is made afresh here without the rows that it is scored on.
 """
 

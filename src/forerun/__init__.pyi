@@ -3,6 +3,8 @@ from .api.calibrating import calibrate as calibrate
 from .api.loading import load as load
 from .api.measuring import compare as compare
 from .api.measuring import measure as measure
+from .api.optimizing import optimize as optimize
+from .api.optimizing import run as run
 from .api.predicting import predict as predict
 from .costs.model import CostModel as CostModel
 from .costs.model import Costs as Costs
@@ -30,6 +32,7 @@ from .estimate.schedulers.virtual import OpContext as OpContext
 from .estimate.schedulers.virtual import VirtualScheduler as VirtualScheduler
 from .graph import work as work
 from .graph.builder import GraphBuilder as GraphBuilder
+from .graph.builder import graph_of as graph_of
 from .graph.graph import Graph as Graph
 from .graph.graph import Node as Node
 from .graph.op import Op as Op
@@ -41,6 +44,10 @@ from .hardware.cluster import Cluster as Cluster
 from .hardware.cluster import Device as Device
 from .hardware.cluster import Link as Link
 from .hardware.targets import load_cluster as load_cluster
+from .optimizers.driver import run_optimizers as run_optimizers
+from .optimizers.interface import GraphOptimizer as GraphOptimizer
+from .optimizers.plans.plan import Plan as Plan
+from .optimizers.plans.running import PlanRun as PlanRun
 from .runtimes.calibration.file import Calibration as Calibration
 
 __version__: str

@@ -10,6 +10,7 @@ from typing import Any, TypedDict, Unpack
 
 from forerun.collector import collector_paused
 from forerun.errors import InputError
+from forerun.estimate.cost_models import GRAPPLER_COSTS
 from forerun.formats.open import open_model
 from forerun.graph.graph import Graph
 from forerun.graph.workload import Bindings, Model, Workload
@@ -60,7 +61,20 @@ def load(model: object, **options: Unpack[LoadOptions]) -> Workload:
     for key, value in given.items():
         if isinstance(value, Mapping):
             given[key] = {**getattr(model.bindings, key), **value}
-    return _bind(model.model, replace(model.bindings, **given))
+    bound = _bind(model.model, replace(model.bindings, **given))
+    return model.planned.applied_to(bound) if model.planned else bound
+
+
+def read_once(model: object, costs: object, options: LoadOptions) -> tuple[Model | Workload, LoadOptions]:
+    """What `load` binds again and again without reading, and the options to give it under these costs."""
+    options = options.copy()
+    if not isinstance(model, Workload) and str(costs).strip().lower() in GRAPPLER_COSTS:
+        options.setdefault("unknown_as_one", True)
+    if isinstance(model, Graph | Workload) or (
+        isinstance(model, str | PathLike) and _is_plan(Path(model).expanduser())
+    ):
+        return load(model), options
+    return open_model(model, options.pop("example_inputs", None)), options
 
 
 def _bind(model: Model, bindings: Bindings) -> Workload:

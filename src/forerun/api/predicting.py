@@ -5,13 +5,11 @@ from dataclasses import replace
 from os import PathLike
 from typing import Unpack
 
-from forerun.api.loading import LoadOptions, has_modes, load
+from forerun.api.loading import LoadOptions, has_modes, load, read_once
 from forerun.collector import collector_paused
 from forerun.costs.model import CostModel
 from forerun.estimate.analytical import AnalyticalCostEstimator
-from forerun.estimate.cost_models import GRAPPLER_COSTS
 from forerun.estimate.prediction import Prediction
-from forerun.graph.workload import Workload
 from forerun.hardware.cluster import Cluster
 from forerun.hardware.targets import Target, load_cluster
 
@@ -35,9 +33,8 @@ def predict(
     """
     # A mistaken target is refused before a large model is read.
     cluster = None if on is None else load_cluster(on, threads=threads)
-    if not isinstance(model, Workload) and str(costs).strip().lower() in GRAPPLER_COSTS:
-        options.setdefault("unknown_as_one", True)
-    workload = load(model, **options)
+    source, options = read_once(model, costs, options)
+    workload = load(source, **options)
     if cluster is None and (plan := workload.planned):
         cluster = plan.cluster
         costs = plan.costs(workload, cluster) if costs == "auto" else costs

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from forerun.cli import calibrate, devices, measure, predict
+from forerun.cli import calibrate, devices, measure, optimize, predict
 from forerun.cli.options import spliced
 from forerun.cli.output import say
 from forerun.errors import InputError
@@ -21,7 +21,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (predict.predict, measure.measure, calibrate.calibrate, measure.compare, devices.devices):
+for _command in (
+    predict.predict,
+    measure.measure,
+    calibrate.calibrate,
+    measure.compare,
+    optimize.optimize,
+    optimize.run,
+    devices.devices,
+):
     app.command()(spliced(_command))
 
 

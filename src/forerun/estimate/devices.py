@@ -42,6 +42,8 @@ def device_results(outcome: Outcome) -> dict[str, DeviceResult]:
             overhead_bytes=overheads,
             capacity_bytes=device.memory,
             reserved_bytes=device.reserved,
+            rates=dict(device.flops)
+            | {key: rate for key in ("bandwidth", "slots", "threads") if (rate := getattr(device, key))},
             peak_node=outcome.step_name(starting[0]) if len(starting) else None,
             live_at_peak=_live_at_peak(outcome, index),
             time_by_op_ns={types[op_type]: int(by_type[op_type]) for op_type in present},

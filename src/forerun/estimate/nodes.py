@@ -5,7 +5,11 @@ import numpy as np
 from forerun.costs.prices import BASES
 from forerun.estimate.outcome import BOUNDS, Outcome
 from forerun.estimate.results import NodeResult, OutputResult
+from forerun.estimate.totals import stored_bytes
 from forerun.graph.graph import CONTROL, Port
+from forerun.graph.walks import owners
+from forerun.graph.work import Weight
+from forerun.schedule.wiring import per_op
 
 
 def node_results(outcome: Outcome) -> list[NodeResult]:
@@ -21,6 +25,18 @@ def node_results(outcome: Outcome) -> list[NodeResult]:
     return results
 
 
+def _weight_bytes(outcome: Outcome) -> list[int]:
+    graph, sizes = outcome.graph, [0] * len(outcome.graph)
+    first_reader = np.full(len(graph), len(graph))
+    np.minimum.at(first_reader, graph.input_node, owners(graph.input_start))
+    for node in np.flatnonzero(per_op(graph, lambda op: isinstance(op.work, Weight))).tolist():
+        holder = node
+        while not outcome.listed[holder] and first_reader[holder] < len(graph):
+            holder = first_reader[holder]
+        sizes[holder] += stored_bytes(graph.op_at(node))
+    return sizes
+
+
 class _Lister:
     """Holds the arrays as lists, which are several times quicker to read one item at a time."""
 
@@ -28,7 +44,7 @@ class _Lister:
         timeline = outcome.timeline
         program, run, memory = timeline.program, timeline.run, timeline.memory
         self.program, self.graph, self.names = program, outcome.graph, outcome.step_names
-        self.origins = outcome.origins
+        self.origins, self.weight_bytes = outcome.origins, _weight_bytes(outcome)
         self.devices, self.listed = program.cluster.names, outcome.step_listed.tolist()
         self.placement, self.step_device = outcome.placement.tolist(), run.placement.tolist()
         self.basis, self.bound = outcome.placed(outcome.prices.basis).tolist(), outcome.bound.tolist()
@@ -70,6 +86,7 @@ class _Lister:
             flops=op.work.flops * repeats,
             matrix_flops=op.work.matrix_flops * repeats,
             bytes=0 if step is None else op.bytes * repeats,
+            weight_bytes=self.weight_bytes[position],
             formula=op.work.formula,
             repeats=repeats,
             basis=BASES[self.basis[position]],
@@ -110,6 +127,7 @@ class _Lister:
             flops=0,
             matrix_flops=0,
             bytes=int(wiring.tensor_bytes[tensor]) * repeats,
+            weight_bytes=0,
             formula="flat" if program.conventions else "latency + bytes / bandwidth",
             repeats=repeats,
             basis="grappler" if program.conventions else "roofline",

@@ -46,6 +46,8 @@ class NodeResult:
     flops: int
     matrix_flops: int
     bytes: int
+    weight_bytes: int
+    """Of the weights that it is, or is the first to read."""
     formula: str
     repeats: int
     basis: Basis
@@ -80,6 +82,8 @@ class DeviceResult:
     """What starts as the peak is reached."""
     live_at_peak: tuple[LiveTensor, ...]
     """Largest first; with `persistent_bytes` they add up to `peak_bytes`."""
+    rates: dict[str, float]
+    """What the device was taken to be: FLOP/s by type, bandwidth, slots and threads."""
     time_by_op_ns: dict[str, int]
     order: tuple[str, ...]
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from forerun.estimate.results import Totals
 from forerun.graph.graph import Graph
+from forerun.graph.op import Op
 from forerun.graph.work import Weight
 
 
@@ -20,5 +21,9 @@ def count(graph: Graph) -> Totals:
         matrix_flops += op.work.matrix_flops * run_count
         if isinstance(op.work, Weight):
             parameters += op.work.parameters * node_count
-            parameter_bytes += (op.work.handle_bytes + sum(spec.bytes for spec in op.outputs)) * node_count
+            parameter_bytes += stored_bytes(op) * node_count
     return Totals(ops, flops, matrix_flops, parameters, parameter_bytes)
+
+
+def stored_bytes(op: Op) -> int:
+    return op.work.handle_bytes + sum(spec.bytes for spec in op.outputs) if isinstance(op.work, Weight) else 0

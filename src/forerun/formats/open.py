@@ -25,6 +25,8 @@ def open_model(source: object, example_inputs: object = None) -> Model:
         return read_module(source, example_inputs)
     if example_inputs is not None:
         raise InputError("example_inputs are for a torch.nn.Module alone")
+    if isinstance(source, Model):
+        return source
     if isinstance(source, str) and source.strip().lower().startswith("hf:"):
         return _read("hf", source.strip()[3:].strip())
     if not isinstance(source, str | PathLike):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -41,6 +41,7 @@ class Bindings:
     """Leave unbound dimensions unknown instead of refusing them, as Grappler's rules do."""
 
 
+@runtime_checkable
 class Model(Protocol):
     """A file that has been read, with its dimensions still open."""
 

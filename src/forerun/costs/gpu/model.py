@@ -55,7 +55,7 @@ class GpuCosts(Roofline):
     def _host_floor_ns(self, workload: Workload, device: Device) -> int:
         """The host queues kernels ahead, so a run takes the longer of its total and the device's.
 
-        Where the host is the slower, the shortest kernels are stretched to a common floor until the totals agree.
+        If the host is slower, the shortest kernels are stretched to a common floor until the totals agree.
         """
         graph = workload.graph
         launched = np.array([_launches_kernel(op) and not isinstance(op.work, Given) for op in graph.ops])
