@@ -20,14 +20,11 @@ _COLUMNS = (*_SIZES, "optimal", "seconds")
 _ONE_DEVICE = Cluster([Device("device")])
 
 
-def sizes_of(graph: Operators) -> dict[int, int]:
-    return {node: int(size) for node, size in graph.per_output("size").items()}
-
 
 def peak(graph: Operators, order: list[int]) -> int:
     """Fails if the order is not topological."""
     assert sorted(order) == sorted(graph.nodes)
-    size, inputs = sizes_of(graph), graph.inputs()
+    size, inputs = graph.per_output("size"), graph.inputs()
     readers = Counter(edge["sourceId"] for edge in graph.edges)
     done, live, most = set(), 0, 0
     for node in order:
@@ -38,7 +35,7 @@ def peak(graph: Operators, order: list[int]) -> int:
         for source in inputs[node]:
             readers[source] -= 1
             live -= 0 if readers[source] else size[source]
-    return most
+    return int(most)
 
 
 def dask_order(graph: Operators) -> list[int] | None:
@@ -54,7 +51,8 @@ def dask_order(graph: Operators) -> list[int] | None:
 
 
 def problem_of(graph: Operators) -> Problem:
-    size = sizes_of(graph)
+    """In bits, since a few sizes are fractions of a byte."""
+    size = {node: round(8 * amount) for node, amount in graph.per_output("size").items()}
     tasks = [
         {"name": node, "time_ns": 1, "inputs": sources, "output_bytes": size[node]}
         for node, sources in graph.inputs().items()
@@ -70,7 +68,7 @@ def measure(name: str, graph: Operators, flags: Any, known: dict[str, Any]) -> d
     row = {
         "instance": name,
         "value": peak(graph, order),
-        "lower_bound": solution.lower_bound,
+        "lower_bound": solution.lower_bound // 8,
         "optimal": solution.optimal,
         "method": solution.method,
         "seconds": seconds,

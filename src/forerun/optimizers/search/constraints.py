@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor, wait
 from importlib.util import find_spec
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -52,7 +53,7 @@ class Assignment:
             self.model.add_exactly_one(choice.values())
         for devices in twins:
             for rank, index in enumerate(heaviest_first[:12]):
-                for before, device in zip(devices, devices[1:], strict=False):
+                for before, device in pairwise(devices):
                     if device in self.on[index]:
                         opened = [self.on[i][before] for i in heaviest_first[:rank] if before in self.on[i]]
                         self.model.add_bool_or([~self.on[index][device], *opened])

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from forerun.compiled import Flags, Indices, Int64s, inlined, kernel
-from forerun.graph.walks import offsets
-from forerun.optimizers.search.arrays import Integers
+from forerun.graph.walks import offsets, visit_order
+from forerun.optimizers.search.arrays import Integers, edges_of
 
 UNCUTTABLE = 2**62 - 1
 _MOST_STEPS = 3_000_000
@@ -21,6 +21,13 @@ class _Arcs(NamedTuple):
     twin: Indices
 
 
+class Cut(NamedTuple):
+    """On a huge network the search gives up. The size is then too low, never too high, and there is no side."""
+
+    size: int
+    source_side: Flags | None
+
+
 class Network:
     def __init__(self, vertices: int, arcs: Sequence[tuple[Integers, Integers, Int64s | int]]) -> None:
         """`arcs` holds batches of (tails, heads, capacities)."""
@@ -29,7 +36,11 @@ class Network:
         both_tails = np.concatenate((tails, heads))
         order = np.argsort(both_tails, kind="stable")
         twin = np.roll(np.argsort(order), len(tails))[order]
-        self._vertices = vertices
+        self._vertices, fast = vertices, room == UNCUTTABLE
+        self._tied = (
+            edges_of(vertices, heads[fast], tails[fast]),
+            edges_of(vertices, tails[fast], heads[fast]),
+        )
         self._room = np.concatenate((room, np.zeros_like(room)))[order]
         self._arcs = _Arcs(
             offsets(np.bincount(both_tails, minlength=vertices)),
@@ -37,18 +48,23 @@ class Network:
             twin.astype(np.int32),
         )
 
-    def least_cut(self, sources: Integers, sinks: Integers) -> int:
-        """The minimum cut, or on a huge network something lower: the flow found within a fixed effort."""
-        is_sink = np.zeros(self._vertices, np.bool_)
-        is_sink[sinks] = True
-        level, queue, cursor = np.empty((3, self._vertices), np.int32)
-        return _push(
-            self._arcs, self._room.copy(), np.unique(sources).astype(np.int32), is_sink, level, queue, cursor
+    def least_cut(self, sources: Integers, sinks: Integers) -> Cut:
+        # Whatever cannot be cut from a source is a source too, and so for sinks. That keeps paths short.
+        starts, stops = (
+            visit_order(tied.in_start, tied.source, ends.astype(np.int32))
+            for tied, ends in zip(self._tied, (sources, sinks), strict=True)
         )
+        is_sink = np.zeros(self._vertices, np.bool_)
+        is_sink[stops] = True
+        level, queue, cursor = np.empty((3, self._vertices), np.int32)
+        flow = _push(self._arcs, self._room.copy(), starts, is_sink, level, queue, cursor)
+        return Cut(flow, None if (level[is_sink] >= 0).any() else level >= 0)
 
 
 @inlined
-def _find_levels(arcs: _Arcs, room: Int64s, sources: Indices, level: Indices, queue: Indices) -> None:
+def _find_levels(
+    arcs: _Arcs, room: Int64s, sources: Indices, is_sink: Flags, level: Indices, queue: Indices
+) -> None:
     for vertex in range(len(level)):
         level[vertex] = -1
     for index in range(len(sources)):
@@ -57,7 +73,7 @@ def _find_levels(arcs: _Arcs, room: Int64s, sources: Indices, level: Indices, qu
     while done < queued:
         vertex = queue[done]
         done += 1
-        for arc in range(arcs.start[vertex], arcs.start[vertex + 1]):
+        for arc in range(arcs.start[vertex], arcs.start[vertex + 1 - is_sink[vertex]]):
             if room[arc] and level[arcs.head[arc]] < 0:
                 level[arcs.head[arc]], queue[queued] = level[vertex] + 1, arcs.head[arc]
                 queued += 1
@@ -73,13 +89,16 @@ def _push(
     path: Indices,
     cursor: Indices,
 ) -> int:
-    flow, before, steps = 0, -1, 0
-    while flow > before and steps < _MOST_STEPS:
-        before = flow
-        _find_levels(arcs, room, sources, level, path)
-        steps += len(room)
+    flow, steps = 0, 0
+    while True:
+        _find_levels(arcs, room, sources, is_sink, level, path)
+        reached = False
         for vertex in range(len(level)):
             cursor[vertex] = arcs.start[vertex]
+            reached |= is_sink[vertex] and level[vertex] >= 0
+        if not reached or steps > _MOST_STEPS:
+            return flow
+        steps += len(room)
         for source in sources:
             depth = 0
             while steps < 2 * _MOST_STEPS + len(room):
@@ -103,4 +122,3 @@ def _push(
                     depth += 1
                 else:
                     cursor[vertex] += 1
-    return flow

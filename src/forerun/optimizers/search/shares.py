@@ -1,7 +1,7 @@
 """The work bound on unlike devices.
 
 Give each device a price per nanosecond. Whatever the placement, the bill is at least each job's cheapest,
-and at most the longest load times the price of all slots. Any prices give a bound; good ones are searched for.
+and at most the longest load times the price of all slots. Any prices give a bound; good ones are sought.
 """
 
 import math

@@ -19,19 +19,22 @@ def check_room(space: Space) -> None:
     if room < NO_LIMIT and weights + step > room:
         where = f'"{names[usable.argmax()]}" has' if usable.sum() == 1 else f"the {usable.sum()} devices have"
         raise NoFitError(
-            f"nothing fits: the model needs at least {_parts(weights, step)}, and {where} {format_bytes(room)}:"
-            f" short by {format_bytes(weights + step - room)}"
+            f"nothing fits: the model needs at least {_parts(weights, step)},"
+            f" and {where} {_short(weights + step, room)}"
         )
     roomiest = np.where(space.allowed[space.leaders], capacity, -1).argmax(axis=1)
     short = space.unit_bytes - capacity[roomiest]
     if short[unit := int(short.argmax())] > 0:
         others = np.count_nonzero(space.unit == unit) - 1
         what = f'"{space.program.names[space.leaders[unit]]}"' + (" with its group" if others else "")
-        weights = int(space.unit_weight_bytes[unit])
+        weights, needed, device = (
+            int(space.unit_weight_bytes[unit]),
+            int(space.unit_bytes[unit]),
+            roomiest[unit],
+        )
         raise NoFitError(
-            f"nothing fits: {what} needs at least {_parts(weights, int(space.unit_bytes[unit]) - weights)}, and the"
-            f' largest device that it may use, "{names[roomiest[unit]]}", has {format_bytes(capacity[roomiest[unit]])}:'
-            f" short by {format_bytes(short[unit])}"
+            f"nothing fits: {what} needs at least {_parts(weights, needed - weights)}, and the largest device"
+            f' that it may use, "{names[device]}", has {_short(needed, capacity[device])}'
         )
 
 
@@ -44,7 +47,7 @@ def explain_overflow(space: Space, placement: Indices, order: Int64s, *, proved:
     return NoFitError(
         f"{'nothing fits' if proved else 'found no plan that fits'}: the nearest needs"
         f' {_parts(weights, int(needed[device]) - weights)} on "{space.program.cluster.names[device]}",'
-        f" which has {format_bytes(max(space.capacity[device], 0))}: short by {format_bytes(short[device])}"
+        f" which has {_short(needed[device], space.capacity[device])}"
         + (f", and by {format_bytes(short[short > 0].sum())} on all devices together" if others else "")
     )
 
@@ -54,3 +57,7 @@ def _parts(weights: int, activations: int) -> str:
         f"{format_bytes(weights + activations)} (weights and inputs {format_bytes(weights)},"
         f" activations {format_bytes(activations)})"
     )
+
+
+def _short(needed: int, room: int) -> str:
+    return f"{format_bytes(max(room, 0))}: short by {format_bytes(needed - room)}"

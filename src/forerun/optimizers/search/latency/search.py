@@ -41,7 +41,7 @@ def shorten(tracker: Tracker) -> None:
 
 
 def _improve(tracker: Tracker, tasks: Tasks, share: float) -> None:
-    """Windows are many times faster than the simulator, and are trusted for as long as it agrees with them."""
+    """Windows are many times faster than the simulator, and are trusted while it agrees with them."""
     space, machine = tracker.space, tracker.space.machine
     exact = is_serial(machine) and not (space.tight or machine.contention[space.linked].any())
 

@@ -33,7 +33,7 @@ def edge_ns(times: Times, tensor: int, source: int, target: int) -> int:
 
 
 class Tasks(NamedTuple):
-    """A task that takes no time and has one neighbour loses nothing by running beside it, so it is left out."""
+    """A task that takes no time and has one neighbour may as well run beside it, and is left out."""
 
     nodes: Indices
     """Those that are left, in a topological order."""

@@ -12,7 +12,7 @@ from forerun.schedule.simulate import simulate
 
 
 class Buffers(NamedTuple):
-    """A buffer lives from its maker's step through that of its last user. A result has a user past the end."""
+    """A buffer lives from its maker's step through that of its last user. A result's is past the end."""
 
     edges: Edges
     size: Int64s

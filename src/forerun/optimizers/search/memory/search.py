@@ -5,7 +5,7 @@ import numpy as np
 from forerun.graph.walks import topological_order
 from forerun.optimizers.search.annealing import anneal
 from forerun.optimizers.search.arrays import Integers, edges_of, inverse
-from forerun.optimizers.search.memory.bounds import CutBound, step_bound
+from forerun.optimizers.search.memory.bounds import Cuts, step_bound
 from forerun.optimizers.search.memory.buffers import Buffers, buffers_of
 from forerun.optimizers.search.memory.exact import search_orders
 from forerun.optimizers.search.memory.reorder import OrderChain
@@ -36,17 +36,17 @@ def _in_sequence(tracker: Tracker, buffers: Buffers, share: float, *, exact: boo
     """With several slots more may be live than in a sequence, never less, so the bounds still hold."""
     for order in _depth_first_orders(buffers, tracker.space.order):
         tracker.offer(tracker.best.placement, order, "depth-first order")
-    cuts = CutBound(buffers)
-    cuts.prove(tracker, 0.03 * share)
+    cuts = Cuts(buffers)
     for part in (0.1, 0.3, 1.0):
+        cuts.prove(tracker, 0.1 * share)
+        cuts.divide(tracker, 0.1 * share)
         anneal(tracker, lambda dice: OrderChain(buffers, dice), part * share, exact=exact)
         if part < 1:
-            cuts.prove(tracker, 0.1 * share)
             search_orders(tracker, buffers, 0.5 * part * share)
 
 
 def _depth_first_orders(buffers: Buffers, start: Integers) -> list[Integers]:
-    """Each node as late as its readers allow, taking inputs and results in the start's order or its reverse."""
+    """Each node as late as its readers allow, going by the start's order or by its reverse."""
     edges, orders = buffers.edges, []
     is_read = np.diff(edges.out_start) > 0
     for listed in (start, start[::-1]):

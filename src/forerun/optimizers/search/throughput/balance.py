@@ -77,6 +77,9 @@ class BalanceChain:
         senders = range(space.devices if space.rules.sent_once else 0)
         once_ns = np.array([space.least_send_ns(device)[tensors] for device in senders], np.int64)
         self.scale = max(float(blocks.time_ns.min(axis=1).mean()), 1.0)
+        sends_ns = space.least_send_ns()[tensors]
+        paid = sends_ns[(sends_ns > 0) & space.machine.blocking.any()]
+        self.scale += 2 * float(np.median(paid)) if len(paid) else 0
         residents = space.program.residents.bytes
         self.split = _Split(
             nets=blocks.nets,
@@ -86,7 +89,7 @@ class BalanceChain:
             allowed=blocks.allowed,
             wiring=space.wiring,
             machine=space.machine,
-            least_ns=space.least_send_ns()[tensors],
+            least_ns=sends_ns,
             once_ns=once_ns.reshape(len(senders), len(tensors)),
             resident_bytes=residents,
             room=room,
@@ -146,13 +149,16 @@ def _balance(split: _Split, state: _State, moves: int, temperature: float, thrif
         traded = _propose(split, state)
         if counts[_MOVED] == 0:
             continue
-        _carry_out(split, state)
-        trial, interval_ns = _energy(split, state, thrift)
-        if trial <= energy + tolerance(state.dice, temperature):
-            energy, stale = trial, interval_ns < counts[_BEST]
-        else:
+        limit = energy + tolerance(state.dice, temperature)
+        for undoing in range(2):
             _carry_out(split, state)
-            state.rank[traded[0]], state.rank[traded[1]] = state.rank[traded[1]], state.rank[traded[0]]
+            if undoing:
+                break
+            trial, interval_ns = _energy(split, state, thrift)
+            if trial <= limit:
+                energy, stale = trial, interval_ns < counts[_BEST]
+                state.rank[traded[0]], state.rank[traded[1]] = state.rank[traded[1]], state.rank[traded[0]]
+                break
         for index in range(counts[_MOVED]):
             state.came_from[state.moved[index]] = -1
         counts[_MOVED] = 0
@@ -198,7 +204,7 @@ def _note_if_best(split: _Split, state: _State, aim: float) -> None:
             counts[_LINKS_OVER] += max(state.link_ns[source, target] - counts[_AIM], 0)
 
 
-@kernel
+@inlined
 def _carry_out(split: _Split, state: _State) -> None:
     """Exchange the device of each listed block with its `came_from`. Twice restores everything."""
     for index in range(state.counts[_MOVED]):
@@ -259,7 +265,7 @@ def _list(state: _State, block: int, device: int) -> None:
 
 @inlined
 def _propose(split: _Split, state: _State) -> tuple[int, int]:
-    """List blocks to move, with their new devices in `came_from`. Returns devices that traded ranks."""
+    """List blocks to move, with their new devices in `came_from`. Returns two devices to trade ranks."""
     dice, blocks, devices = state.dice, len(state.device), len(split.room)
     block = below(dice, blocks)
     home = state.device[block]
@@ -291,7 +297,6 @@ def _propose(split: _Split, state: _State) -> tuple[int, int]:
             state.came_from[state.moved[index]] = -1
         state.counts[_MOVED] = 0
         return 0, 0
-    state.rank[traded[0]], state.rank[traded[1]] = state.rank[traded[1]], state.rank[traded[0]]
     return traded
 
 
@@ -311,10 +316,17 @@ def _gather(split: _Split, state: _State, seed: int, away: int) -> bool:
     """List a block, those that dear tensors tie to it, and those that the line forces along."""
     nets, flow, dice, counts = split.nets, split.flow, state.dice, state.counts
     home, index = state.device[seed], counts[_MOVED]
-    most = index + (any_scale(dice, _LARGEST_CLUSTER) if below(dice, 2) and len(nets.maker) else 1)
-    dear_ns = split.least_ns[below(dice, len(nets.maker))] if most > index + 1 and below(dice, 4) else 0
+    most, dear_ns, kind = index + 1, 0, below(dice, 8) if len(nets.maker) else 0
+    if kind >= 4:
+        dear_ns = split.least_ns[below(dice, len(nets.maker))] + below(dice, 2) if kind > 4 else 0
+        most = index + (_LARGEST_CLUSTER if kind > 5 else any_scale(dice, _LARGEST_CLUSTER))
     onward = state.rank[away] > state.rank[home]
     _list(state, seed, away)
+    if kind == 3:  # a run of blocks from here on, or up to here
+        step = 2 * below(dice, 2) - 1
+        for block in range(seed + step, seed + step * any_scale(dice, _LARGEST_CLUSTER), step):
+            if 0 <= block < len(state.device) and state.device[block] == home and state.came_from[block] < 0:
+                _list(state, block, away)
     while index < counts[_MOVED]:
         block = state.moved[index]
         index += 1
@@ -326,6 +338,8 @@ def _gather(split: _Split, state: _State, seed: int, away: int) -> bool:
                     if counts[_MOVED] < most and state.device[other] == home and state.came_from[other] < 0:
                         _list(state, other, away)
         if not split.contiguous:
+            if counts[_MOVED] == most and kind > 5:  # a cluster cut off at random is not worth trying
+                return False
             continue
         start = flow.out_start if onward else flow.in_start
         for entry in range(start[block], start[block + 1]):

@@ -1,4 +1,4 @@
-"""The graph as a split sees it: blocks of nodes that move together, and the tensors that pass between them."""
+"""The graph as a split sees it: blocks of nodes that move together, and the tensors between them."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -78,7 +78,7 @@ class Blocks:
         return Blocks(self.space, into[self.block].astype(np.int32), self.weighed)
 
     def on(self, placement: Indices) -> Indices:
-        """The device of each block, going by its longest node."""
+        """The device of each block, or any other figure per node, going by its longest node."""
         devices = np.zeros(self.count, np.int32)
         by_time = np.argsort(self.space.duration_ns.min(axis=1), kind="stable")
         devices[self.block[by_time]] = placement[by_time]
@@ -86,14 +86,16 @@ class Blocks:
 
 
 def unit_blocks(space: Space) -> Blocks:
-    return Blocks(space, space.unit, np.ones(space.nodes, np.bool_))
+    """Numbered by where their longest nodes are in the order, so that near numbers are near in the graph."""
+    blocks = Blocks(space, space.unit, np.ones(space.nodes, np.bool_))
+    return blocks.merged(inverse(np.argsort(blocks.on(space.position))))
 
 
 def stage_blocks(space: Space) -> Blocks:
     """The units. Those that a line of stages could not part, since each precedes the other, are one."""
     blocks = unit_blocks(space)
     if space.units == space.nodes and space.rules.precedence is None:
-        return blocks.merged(space.position)
+        return blocks
     if not topological_order(blocks.flow.in_start, blocks.flow.source)[1]:
         from scipy.sparse import csr_array
         from scipy.sparse.csgraph import connected_components

@@ -47,4 +47,4 @@ def prove_islands(tracker: Tracker, blocks: Blocks, share: float) -> None:
         np.argsort(-dearest)[:_MOST_ISLANDS], tracker.turns(share, _MOST_ISLANDS), strict=False
     ):
         if dearest[block] > tracker.bound:
-            tracker.prove(min(network.least_cut(np.array([block]), sink) for network in networks))
+            tracker.prove(min(network.least_cut(np.array([block]), sink).size for network in networks))
