@@ -1,0 +1,109 @@
+"""`forerun.sweep`."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor
+from contextlib import nullcontext
+from os import PathLike
+from typing import Any
+
+from forerun.api.loading import LoadOptions, read_once
+from forerun.api.sweeps.executors import dask_executor, run_on_executor
+from forerun.api.sweeps.grid import Grid
+from forerun.api.sweeps.job import Job, Result
+from forerun.api.sweeps.journal import Journal
+from forerun.api.sweeps.preparing import Prepared, prepare
+from forerun.api.sweeps.processes import run_on_processes
+from forerun.collector import collector_paused
+from forerun.costs.model import CostModel
+from forerun.errors import InputError, some_of, suggest
+from forerun.estimate.sweep import Point, Sweep
+from forerun.hardware.local import core_count
+from forerun.hardware.targets import Target, load_cluster
+from forerun.schedule.simulate import policy_named
+
+_log = logging.getLogger("forerun")
+
+
+def sweep(
+    model: object,
+    on: Target | Iterable[Target] | None = None,
+    *,
+    dims: Mapping[str, int | Iterable[int]] | None = None,
+    dtype: str | Iterable[str] | None = None,
+    costs: str | PathLike[str] | CostModel = "auto",
+    policy: str | None = None,
+    threads: int | None = None,
+    tf32: bool = False,
+    probe: bool = False,
+    static_shapes: bool = True,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    scheduler: str | None = None,
+    on_progress: Callable[[int, int], object] | None = None,
+    **options: Any,
+) -> Sweep:
+    """Predict every combination of targets, dimensions and types. The rest is as for `predict`.
+
+    The points go to at most `workers` local processes, to an `executor`, or to the Dask `scheduler` at that
+    address. `on_progress` gets the points done and their total. Called again, an interrupted sweep resumes.
+    """
+    if sum(engine is not None for engine in (workers, executor, scheduler)) > 1:
+        raise InputError("workers are local processes, so they cannot go with a scheduler or an executor")
+    if workers is not None and workers < 1:
+        raise InputError(f"workers must be at least 1, not {workers}")
+    for name in options.keys() - LoadOptions.__annotations__.keys():
+        raise TypeError(f'sweep() has no argument "{name}"{suggest(name, LoadOptions.__annotations__)}')
+    grid = Grid.of(on, dims or {}, dtype)
+    settings = dict(
+        policy=policy and policy_named(policy), tf32=tf32, probe=probe, static_shapes=static_shapes
+    )  # noqa: C408
+    clusters = [None if target is None else load_cluster(target, threads=threads) for target in grid.targets]
+    with nullcontext(executor) if scheduler is None else dask_executor(scheduler) as executor:
+        with collector_paused():
+            job = Job(*read_once(model, costs, options), settings)  # type: ignore[arg-type]
+            prepared = prepare(grid, job, clusters, costs, threads)
+        results = _evaluate(prepared, executor, workers or core_count(), on_progress or (lambda *_: None))
+    if all("error" in result for result in results.values()):
+        raise InputError(results[0]["error"])
+    points = [
+        Point(label, *variant, results[grid.point(site, number)])
+        for site, label in enumerate(prepared.labels)
+        for number, variant in enumerate(grid.variants)
+    ]
+    return Sweep.of(prepared.model, points)
+
+
+def _evaluate(
+    prepared: Prepared, executor: Executor | None, workers: int, on_progress: Callable[[int, int], object]
+) -> dict[int, Result]:
+    journal, total = Journal(prepared.key), len(prepared.grid)
+    if results := journal.read():
+        _log.info("resuming: %s of %s points were done already", f"{len(results):,}", f"{total:,}")
+    results |= prepared.refused
+
+    def deliver(found: dict[int, Result]) -> None:
+        journal.add(found)
+        results.update(found)
+        on_progress(len(results), total)
+
+    staying = [prepared.labels[site] for site in prepared.job.sites if site not in prepared.portable]
+    if executor and staying:
+        _log.info("the points on %s need this machine, and are predicted here", some_of(staying))
+    try:
+        on_progress(len(results), total)
+        chunks = prepared.chunks(results, portable=True)
+        if executor:
+            run_on_executor(executor, chunks, prepared.packed, deliver)
+        else:
+            run_on_processes(prepared.job, chunks, prepared.packed, workers, deliver)
+        for chunk in prepared.chunks(results, portable=False):
+            deliver(prepared.job.evaluate(chunk))
+    except (KeyboardInterrupt, InputError):
+        if journal.keeps and results:
+            _log.info(
+                "stopped after %s of %s points; run it again to resume", f"{len(results):,}", f"{total:,}"
+            )
+        raise
+    journal.discard()
+    return results

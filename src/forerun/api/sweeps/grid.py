@@ -1,0 +1,91 @@
+"""The points of a sweep: every target with every variant of the model."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+from numbers import Integral
+from os import PathLike, fspath
+from typing import Any, NamedTuple
+
+from forerun.errors import InputError, some_of
+from forerun.hardware.cluster import Cluster
+from forerun.hardware.targets import Target
+
+MOST_POINTS = 100_000
+
+
+class Variant(NamedTuple):
+    """One binding of the model, which serves all targets."""
+
+    dims: dict[str, int]
+    dtype: str | None
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Point number `target * len(variants) + variant`. A target of None is the model's default."""
+
+    targets: list[Target | None]
+    variants: list[Variant]
+
+    @classmethod
+    def of(
+        cls,
+        on: Target | Iterable[Target] | None,
+        dims: Mapping[str, int | Iterable[int]],
+        dtype: str | Iterable[str] | None,
+    ) -> "Grid":
+        targets = _values("on", on)
+        sizes = {name: _sizes(name, values) for name, values in dims.items()}
+        dtypes = _distinct(each and str(each).strip().lower() for each in _values("dtype", dtype))
+        targets = [*{t if isinstance(t, str | PathLike) else id(t): t for t in targets}.values()]
+        if (points := len(targets) * len(dtypes) * prod(map(len, sizes.values()))) > MOST_POINTS:
+            raise InputError(f"this sweep has {points:,} points, and the limit is {MOST_POINTS:,}")
+        variants = [
+            Variant(dict(zip(sizes, values, strict=True)), each)
+            for each in dtypes
+            for values in product(*sizes.values())
+        ]
+        return cls(targets, variants)
+
+    def __len__(self) -> int:
+        return len(self.targets) * len(self.variants)
+
+    def point(self, target: int, variant: int) -> int:
+        return target * len(self.variants) + variant
+
+
+def labels(targets: Iterable[Target | None], clusters: Iterable[Cluster]) -> list[str]:
+    """Each target as it was typed, or else by its devices, with a number where two would be the same."""
+    seen: dict[str, int] = {}
+    names = []
+    for target, cluster in zip(targets, clusters, strict=True):
+        name = fspath(target).strip() if isinstance(target, str | PathLike) else some_of(cluster.names, 4)
+        seen[name] = seen.get(name, 0) + 1
+        names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return names
+
+
+def _values(name: str, given: object) -> list[Any]:
+    """One value stands for a list of one."""
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        return [given]
+    values = [value for value, _ in zip(given, range(MOST_POINTS + 1), strict=False)]
+    if not 0 < len(values) <= MOST_POINTS:
+        raise InputError(f'"{name}" must have from 1 to {MOST_POINTS:,} values, which is the limit on points')
+    return values
+
+
+def _sizes(name: str, given: object) -> list[int]:
+    values = _values(name, given)
+    for value in values:
+        if not isinstance(value, Integral) or not 0 <= int(value) < 2**63:
+            raise InputError(
+                f'the values of "{name}" must be whole numbers from 0 within int64, not {value!r}'
+            )
+    return _distinct(map(int, values))
+
+
+def _distinct(values: Iterable[Any]) -> list[Any]:
+    return list(dict.fromkeys(values))

@@ -1,0 +1,115 @@
+"""All that is settled on the caller's machine before any point is sent out."""
+
+import hashlib
+import random
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from os import PathLike
+
+from forerun.api.sweeps.grid import Grid, Variant, labels
+from forerun.api.sweeps.job import Chunk, Job, Result, Site, failed
+from forerun.api.sweeps.remote import payload
+from forerun.api.sweeps.shipping import pack, unpack
+from forerun.costs.model import CostModel
+from forerun.errors import InputError
+from forerun.estimate.cost_models import cost_model
+from forerun.graph.workload import Workload
+from forerun.hardware.cluster import Cluster
+from forerun.hardware.targets import load_cluster
+
+_MOST_PILOTS = 32
+_POINTS_PER_CHUNK = 32
+
+
+@dataclass(frozen=True)
+class Prepared:
+    grid: Grid
+    job: Job
+    model: str
+    labels: list[str]
+    refused: dict[int, Result]
+    """The points of targets that cannot have the costs that were asked for."""
+    portable: frozenset[int]
+    """The sites that a worker can evaluate. The rest need this machine's runtime, or the caller's code."""
+    packed: bytes
+    key: str | None
+    """A digest of all that the rows depend on, where that can be told."""
+
+    def chunks(self, done: Container[int], *, portable: bool) -> list[Chunk]:
+        sites = [site for site in self.job.sites if (site in self.portable) == portable]
+        chunks = []
+        for number, variant in enumerate(self.grid.variants):
+            points = [(point, site) for site in sites if (point := self.grid.point(site, number)) not in done]
+            for start in range(0, len(points), _POINTS_PER_CHUNK):
+                chunks.append(Chunk(variant, dict(points[start : start + _POINTS_PER_CHUNK])))
+        return chunks
+
+
+def prepare(
+    grid: Grid,
+    job: Job,
+    given: Sequence[Cluster | None],
+    costs: str | PathLike[str] | CostModel,
+    threads: int | None,
+) -> Prepared:
+    """`given` has a cluster for each target, or None for the model's default."""
+    variant = _pilot(job, grid.variants)
+    pilot, clusters, refused = job.bind(variant), [], {}
+    for site, named in enumerate(given):
+        cluster = named or (pilot.planned.cluster if pilot.planned else load_cluster(threads=threads))
+        clusters.append(cluster)
+        try:
+            job.sites[site] = Site(cluster, _costs(costs, pilot, cluster, job, own=named is None))
+        except InputError as error:
+            refused |= failed([grid.point(site, number) for number in range(len(grid.variants))], error)
+
+    core = pack((job.source, job.options, job.settings), pilot)
+    parcels = {site: pack(content, pilot) for site, content in job.sites.items()}
+    # Learnt shapes depend on the weights, which are neither shipped nor in the digest.
+    weightless = job.settings["static_shapes"]
+    shipped = {
+        site: parcel.data
+        for site, parcel in parcels.items()
+        if parcel.data and parcel.portable and core.portable and weightless
+    }
+    job.sites |= {site: unpack(data) for site, data in shipped.items()}  # as the workers will have them
+    signature = job.signature(variant)
+    parts = [core.data, *(parcel.data for parcel in parcels.values())]
+    key = hashlib.sha256(repr((signature, grid.variants, len(given), list(parcels))).encode())
+    for part in parts:
+        key.update(hashlib.sha256(part or b"").digest())
+    return Prepared(
+        grid,
+        job,
+        pilot.name,
+        labels(grid.targets, clusters),
+        refused,
+        frozenset(shipped),
+        payload(core.data or b"", shipped, variant, signature),
+        key.hexdigest()[:32] if all(parts) and weightless else None,
+    )
+
+
+def _pilot(job: Job, variants: Sequence[Variant]) -> Variant:
+    """One that binds. If none of a fair sample does, the fault is in the command and not in a point."""
+    errors = []
+    for variant in (
+        variants[0],
+        *random.Random(0).sample(variants[1:], min(len(variants) - 1, _MOST_PILOTS)),
+    ):
+        try:
+            job.bind(variant)
+        except InputError as error:
+            errors.append(error)
+        else:
+            return variant
+    raise errors[0]
+
+
+def _costs(
+    costs: str | PathLike[str] | CostModel, pilot: Workload, cluster: Cluster, job: Job, *, own: bool
+) -> CostModel:
+    if own and pilot.planned and costs == "auto":
+        planned: CostModel = pilot.planned.costs(pilot, cluster)
+        return planned
+    return cost_model(costs, pilot, cluster, probe=job.settings["probe"])

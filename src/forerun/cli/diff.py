@@ -1,0 +1,67 @@
+"""`forerun diff`."""
+
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from forerun.cli import options
+from forerun.cli.output import print_json, say
+from forerun.cli.thresholds import Thresholds
+from forerun.errors import InputError
+
+_SIDE = "A model, a plan, or the saved --json of predict or measure."
+
+
+def diff(
+    old: Annotated[str, Argument(metavar="OLD", help=_SIDE, show_default=False)],
+    new: Annotated[str, Argument(metavar="NEW", help="The same.", show_default=False)],
+    *,
+    on: options.On = None,
+    binding: options.Binding,
+    costs: options.Costs = "auto",
+    policy: options.Policy = None,
+    threads: options.Threads = None,
+    tf32: options.Tf32 = False,
+    probe: options.Probe = False,
+    learn_shapes: options.LearnShapes = False,
+    thresholds: Thresholds,
+    markdown: Annotated[bool, Option("--markdown", help="Print Markdown, for a pull request.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Show how latency, memory and FLOPs changed, in total and by layer."""
+    if markdown and as_json:
+        raise InputError("--markdown and --json both print to standard output; choose one")
+    allowances = thresholds.allowances()
+
+    from forerun.api.diffing import diff
+    from forerun.report.diffs import diff_markdown, diff_summary
+    from forerun.report.terminal import show
+
+    result = diff(
+        old,
+        new,
+        on,
+        costs=costs,
+        policy=policy,
+        threads=threads,
+        tf32=tf32,
+        probe=probe,
+        static_shapes=not learn_shapes,
+        **binding.options(),
+    )
+    breaches = [breach for allowance in allowances if (breach := allowance.breach(result))]
+    for warning in result.warnings:
+        say("warning", warning)
+    if as_json or markdown:
+        for mismatch in result.mismatches:
+            say("warning", f"not comparable: {mismatch}")
+    if as_json:
+        print_json(result.to_dict() | {"breaches": breaches})
+    elif markdown:
+        print(diff_markdown(result, breaches))
+    else:
+        show(*diff_summary(result))
+    for breach in breaches:
+        say("failed", breach)
+    if breaches:
+        raise Exit(1)

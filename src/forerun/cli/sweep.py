@@ -1,0 +1,122 @@
+"""`forerun sweep`."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from forerun.cli import options
+from forerun.cli.output import print_json, say
+from forerun.cli.results import Outputs, Report
+from forerun.errors import InputError
+from forerun.files import write_atomically
+
+_MOST_WARNINGS = 8
+
+
+@dataclass(frozen=True)
+class Axes(options.Binding):
+    """As on other commands, but a dimension or the type can have several values."""
+
+    dim: Annotated[
+        list[str] | None,
+        Option("--dim", metavar="NAME=1,2,4", help="The values of a symbolic dimension. Repeatable."),
+    ] = None
+    dtype: Annotated[str | None, Option(metavar="TYPE,TYPE", help="For hf: models: the types to try.")] = None
+
+    def arguments(self) -> dict[str, Any]:
+        if thousands := re.search(r"\d+,0\d\d\b", " ".join(self.dim or ())):
+            raise InputError(f'the comma in "{thousands[0]}" would part two values; write 1024, not 1,024')
+        return {
+            **replace(self, dim=None).options(),
+            "dims": options.assignments("--dim", self.dim, _sizes, "batch=1,2,4"),
+            "dtype": _listed(self.dtype) if self.dtype else None,
+        }
+
+
+def _listed(text: str) -> list[str]:
+    return re.findall(r"[^,\s]+", text.strip("[]() "))
+
+
+def _sizes(text: str) -> list[int]:
+    return [int(size) for size in _listed(text) or [""]]
+
+
+def sweep(
+    model: options.Model,
+    *,
+    on: Annotated[
+        list[str] | None,
+        Option(
+            metavar="TARGET",
+            help="local (the default), a device, several (4xl4) or a cluster file. Repeatable.",
+        ),
+    ] = None,
+    axes: Axes,
+    costs: options.Costs = "auto",
+    policy: options.Policy = None,
+    threads: options.Threads = None,
+    tf32: options.Tf32 = False,
+    probe: options.Probe = False,
+    learn_shapes: options.LearnShapes = False,
+    workers: Annotated[
+        int | None, Option(min=1, metavar="N", help="The most local processes. Default: one for each core.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Send the points to the Dask cluster at this address.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option("-o", "--output", metavar="TABLE", help="Save the rows, as .csv or .json.")
+    ] = None,
+    report: Report = None,
+    as_json: options.Json = False,
+) -> None:
+    """Predict every combination of devices, dimensions and types, and mark the best trade-offs."""
+    from forerun.api.sweeping import sweep
+    from forerun.report.sweeps import sweep_csv, sweep_summary
+    from forerun.report.terminal import show
+
+    Outputs(report=report).check(model, costs, *on or (), output=output)
+    if output and output.suffix.lower() not in (".csv", ".json"):
+        raise InputError(f"cannot tell the format of {output}: end its name with .csv or .json")
+    with _progress() as on_progress:
+        result = sweep(
+            model,
+            on or None,
+            costs=costs,
+            policy=policy,
+            threads=threads,
+            tf32=tf32,
+            probe=probe,
+            static_shapes=not learn_shapes,
+            workers=workers,
+            scheduler=scheduler,
+            on_progress=on_progress,
+            **axes.arguments(),
+        )
+    if output:
+        is_csv = output.suffix.lower() == ".csv"
+        write_atomically(output, sweep_csv(result) if is_csv else json.dumps(result.to_dict()) + "\n")
+    if report:
+        write_atomically(report, result.to_html())
+    for warning in result.warnings[:_MOST_WARNINGS]:
+        say("warning", warning)
+    if more := result.warnings[_MOST_WARNINGS:]:
+        say("warning", f"{len(more):,} more warnings are in the rows")
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        show(*sweep_summary(result))
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[int, int], object]]:
+    from rich.console import Console
+
+    with Console(stderr=True).status("reading") as status:
+        yield lambda done, total: status.update(f"{done:,} of {total:,} points")

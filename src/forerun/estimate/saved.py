@@ -1,0 +1,107 @@
+"""The part of a result that a diff reads: from a `Prediction`, or from the JSON that one was saved as."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from forerun.errors import InputError
+from forerun.estimate.measurement import Measurement
+from forerun.estimate.prediction import SCHEMA, Prediction
+from forerun.files import about, read_text
+from forerun.validation import check_version, explain
+
+_MOST_BYTES = 1 << 30
+_Amount = Annotated[int, Field(ge=0, lt=2**128)]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, from_attributes=True)
+
+
+class _Output(_Record):
+    bytes: _Amount
+
+
+class SavedNode(_Record):
+    name: str
+    op: str
+    layer: str
+    start_ns: _Amount
+    end_ns: _Amount
+    flops: _Amount
+    bytes: _Amount
+    weight_bytes: _Amount
+    outputs: list[_Output]
+
+
+class _Device(_Record):
+    peak_bytes: _Amount
+    fits: bool
+    rates: dict[str, float]
+
+
+class Saved(_Record):
+    model: str
+    cost_model: str
+    latency_ns: _Amount
+    latency_range_ns: tuple[_Amount, _Amount] | None
+    ops: _Amount
+    flops: _Amount
+    parameters: _Amount
+    parameter_bytes: _Amount
+    inaccurate: bool
+    warnings: list[str]
+    notes: list[str]
+    share_by_basis: dict[str, Annotated[float, Field(ge=0, le=2)]]
+    devices: Annotated[dict[str, _Device], Field(min_length=1)]
+    nodes: list[SavedNode]
+    # Only a measurement has the rest.
+    runtime: str | None = None
+    runtime_version: str | None = None
+    provider: str | None = None
+    processor: str | None = None
+    concurrency: int | None = None
+    memory_measured: bool = False
+
+    @classmethod
+    def of(cls, result: Prediction) -> "Saved":
+        return cls.model_validate(result.to_dict() if isinstance(result, Measurement) else result)
+
+    @classmethod
+    def from_document(cls, document: Any) -> "Saved":
+        if not isinstance(document, dict) or not {"schema", "latency_ns"} <= document.keys():
+            raise InputError("it is neither a task graph nor the --json of predict or measure")
+        check_version(document["schema"], SCHEMA)
+        try:
+            return cls.model_validate(document)
+        except ValidationError as error:
+            raise explain(error, document, ()) from None
+
+    @property
+    def measured(self) -> bool:
+        return self.runtime is not None
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(device.peak_bytes for device in self.devices.values())
+
+    @property
+    def fits(self) -> bool:
+        return all(device.fits for device in self.devices.values())
+
+
+def read_saved(path: Path) -> Saved | None:
+    """None if the file is a model or a plan in JSON."""
+    with about(path):
+        text = read_text(path, _MOST_BYTES)
+        try:
+            document = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            cause = f"it is not whole JSON ({error})" if text.strip() else "the file is empty"
+            raise InputError(cause) from None
+        keys = {key.strip().lower() for key in document} if isinstance(document, dict) else set()
+        if "format" in keys and document.get("format") in ("forerun-profile", "forerun-calibration"):
+            raise InputError("it holds costs, not a result; save one with --json")
+        return None if keys & {"format", "tasks"} else Saved.from_document(document)

@@ -1,0 +1,29 @@
+"""GitHub's Markdown, in which a name from a model must stay text."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from forerun.report.terminal import printable
+
+
+def code(name: str) -> str:
+    """In a code span nothing is markup, a link or a mention."""
+    fence = "`" * (max(map(len, re.findall("`+", name)), default=0) + 1)
+    padding = " " * (len(fence) > 1 or not name.strip())
+    return f"{fence}{padding}{printable(name)}{padding}{fence}"
+
+
+def prose(sentence: str) -> str:
+    """Any word of a message may be a name, so those that could mean something become code."""
+    words = printable(sentence).split()
+    return " ".join(
+        word if re.fullmatch(r"""[("]?[^\W_]+(['.-][^\W_]{1,2}|%)?[)"]?[,;:.]?""", word) else code(word)
+        for word in words
+    )
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, left: int = 1) -> str:
+    """The cells are Markdown already. The first `left` columns are aligned to the left."""
+    rule = [":--" if column < left else "--:" for column in range(len(headings))]
+    lines = ([cell.replace("|", r"\|") for cell in line] for line in (headings, rule, *rows))
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
