@@ -1,16 +1,19 @@
 # The public names. `__init__.py` reads this file to import them lazily and to make `__all__`.
 from .api.calibrating import calibrate as calibrate
+from .api.diffing import diff as diff
 from .api.loading import load as load
 from .api.measuring import compare as compare
 from .api.measuring import measure as measure
 from .api.optimizing import optimize as optimize
 from .api.optimizing import run as run
 from .api.predicting import predict as predict
+from .api.sweeping import sweep as sweep
 from .costs.model import CostModel as CostModel
 from .costs.model import Costs as Costs
 from .errors import InputError as InputError
 from .estimate.analytical import AnalyticalCostEstimator as AnalyticalCostEstimator
 from .estimate.comparison import Comparison as Comparison
+from .estimate.diff import Diff as Diff
 from .estimate.estimator import CostEstimator as CostEstimator
 from .estimate.measurement import Measurement as Measurement
 from .estimate.measuring import MeasuringCostEstimator as MeasuringCostEstimator
@@ -30,6 +33,7 @@ from .estimate.schedulers.states import DeviceState as DeviceState
 from .estimate.schedulers.states import NodeState as NodeState
 from .estimate.schedulers.virtual import OpContext as OpContext
 from .estimate.schedulers.virtual import VirtualScheduler as VirtualScheduler
+from .estimate.sweep import Sweep as Sweep
 from .graph import work as work
 from .graph.builder import GraphBuilder as GraphBuilder
 from .graph.builder import graph_of as graph_of

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from forerun.cli import calibrate, devices, measure, optimize, predict
+from forerun.cli import calibrate, devices, diff, measure, optimize, predict, sweep
 from forerun.cli.options import spliced
 from forerun.cli.output import say
 from forerun.errors import InputError
@@ -28,6 +28,8 @@ for _command in (
     measure.compare,
     optimize.optimize,
     optimize.run,
+    diff.diff,
+    sweep.sweep,
     devices.devices,
 ):
     app.command()(spliced(_command))

@@ -6,6 +6,7 @@ from importlib.metadata import entry_points
 from os import PathLike
 from pathlib import Path
 
+from forerun.costs.gpu.model import GpuCosts
 from forerun.costs.model import CostModel
 from forerun.costs.roofline import Roofline
 from forerun.errors import InputError, suggest
@@ -69,7 +70,7 @@ class _Choice:
         self._workload, self._cluster, self._probe = workload, cluster, probe
         self._runtime = runtime_of(workload)
         self._calibrations: dict[Path, CostModel] = {}
-        self._roofline = Roofline()
+        self._roofline, self._gpu = Roofline(), GpuCosts()
 
     def best(self, *, insist: bool) -> CostModel:
         models = [self._own(device, insist) or self._uncalibrated(device) for device in self._cluster.devices]
@@ -87,6 +88,8 @@ class _Choice:
         return by_device(self._cluster, models)
 
     def _uncalibrated(self, device: Device) -> CostModel:
+        if GpuCosts.serves(device):
+            return self._gpu
         if device.like == LOCAL and self._runtime:
             self._roofline.caveat = f"{Roofline.caveat}. `{self._command}` fits this machine in a minute"
         return self._roofline

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from forerun.estimate.prediction import Prediction
 from forerun.estimate.results import DeviceResult, Share
+from forerun.estimate.what_if import WhatIf
 from forerun.report import language, wording
 from forerun.report.terminal import literal, shortened, table
 from forerun.report.wording import against_capacity, percent
@@ -95,7 +96,11 @@ def _percentages(shares: dict[str, float]) -> str:
 
 
 def _help(prediction: Prediction) -> Table | None:
-    helpful = [row for row in prediction.what_would_help if row.saving >= _LEAST_SAVING][:_MOST_HELP]
+    """The best change of each kind, where it is worth making."""
+    best: dict[str, WhatIf] = {}
+    for row in prediction.what_would_help:
+        best.setdefault(row.change, row)
+    helpful = [row for row in best.values() if row.saving >= _LEAST_SAVING][:_MOST_HELP]
     rows = [
         (
             shortened(row.description),
