@@ -6,11 +6,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Unpack
 
-from forerun.api.loading import LoadOptions, load
+from forerun.api.loading import LoadOptions, load, read_once
 from forerun.costs.model import CostModel
 from forerun.errors import InputError
-from forerun.estimate.cost_models import GRAPPLER_COSTS
-from forerun.graph.workload import Workload
 from forerun.hardware.targets import Target, load_cluster
 from forerun.optimizers.driver import deadline_after
 from forerun.optimizers.goals import goal_named
@@ -53,9 +51,8 @@ def optimize(
             )
     first = [optimizer_named(each) for each in ([optimizers] if isinstance(optimizers, str) else optimizers)]
     cluster = None if on is None else load_cluster(on, threads=threads)
-    if not isinstance(model, Workload) and str(costs).strip().lower() in GRAPPLER_COSTS:
-        options.setdefault("unknown_as_one", True)
-    workload = load(model, **options)
+    opened, options = read_once(model, costs, options)
+    workload = load(opened, **options)
     if cluster is None and (planned := workload.planned):
         cluster = planned.cluster
     setting = Setting(model, workload, cluster or load_cluster(threads=threads), costs)

@@ -6,7 +6,8 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from forerun.cli import options
-from forerun.cli.output import print_json, say
+from forerun.cli.output import check_destination, print_json, say
+from forerun.cli.results import Report, write_report
 from forerun.errors import InputError
 from forerun.units import parse_time_ns
 
@@ -37,6 +38,7 @@ def optimize(
     binding: options.Binding,
     costs: options.Costs = "auto",
     threads: options.Threads = None,
+    report: Report = None,
     as_json: options.Json = False,
 ) -> None:
     """Find a better placement, pipeline or order, and say how far from the best it can be."""
@@ -49,7 +51,8 @@ def optimize(
 
     if output:
         check_plan_destination(output.expanduser(), (model, on, costs))
-    with search_progress(goal_named(goal)) as report:
+    check_destination(report, model, on, costs)
+    with search_progress(goal_named(goal)) as show_progress:
         plan = optimize(
             model,
             on,
@@ -61,11 +64,12 @@ def optimize(
             optimizers=optimizer or (),
             costs=costs,
             threads=threads,
-            on_progress=report,
+            on_progress=show_progress,
             **binding.options(),
         )
     if output:
         plan.save(output, portable=portable)
+    write_report(report, plan)
     for warning in plan.warnings:
         say("warning", warning)
     if as_json:

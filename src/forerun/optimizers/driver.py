@@ -96,7 +96,9 @@ class Driver:
         *,
         rounds: int = 2,
         strict: bool = False,
+        start: Workload | None = None,
     ) -> None:
+        """Each optimizer is given `start`, or by default the best so far."""
         for _ in range(rounds):
             proposed = False
             for optimizer in optimizers:
@@ -107,7 +109,7 @@ class Driver:
                     return
                 optimizer.deadline = deadline
                 try:
-                    proposed |= self._try(optimizer)
+                    proposed |= self._try(optimizer, start or self.best)
                 except KeyboardInterrupt:
                     self.interrupted = True
                 except (Exception, SystemExit) as error:
@@ -126,10 +128,10 @@ class Driver:
         self.attempts.append(Attempt(optimizer.name, "out of time" if late else "failed", reason=reason))
         logging.getLogger("forerun").warning('optimizer "%s" is left out: %s', optimizer.name, reason)
 
-    def _try(self, optimizer: GraphOptimizer) -> bool:
+    def _try(self, optimizer: GraphOptimizer, start: Workload) -> bool:
         """Whether it proposed anything."""
-        stubbed = None if optimizer.uses_function_library else Stubbed(self.best)
-        seen = stubbed.workload if stubbed else self.best
+        stubbed = None if optimizer.uses_function_library else Stubbed(start)
+        seen = stubbed.workload if stubbed else start
         proposal = self._ask(optimizer, seen)
         if proposal is None or proposal is seen.graph:
             self.attempts.append(Attempt(optimizer.name, "nothing to change"))

@@ -130,10 +130,11 @@ def _leaders(workload: Workload, priced: Priced) -> Indices:
     written, program = workload.graph, priced.program
     names = program.names
     if priced.workload.origins and len(program.cluster.devices) > 1:
-        # The cost model alone knows its rule, so each node asks for a device of its own name.
-        labelled = written.placed(np.arange(1, len(written) + 1, dtype=np.int32), ("", *written.names))
-        ran = priced.model.as_run(priced.model.settle(workload.with_graph(labelled)), program.cluster).graph
-        names = [ran[name].device if name in ran else "" for name in names]
+        # A fused node takes its layer and its device from the same one, so give each a layer of its own.
+        labels = {f"#{position}": name for position, name in enumerate(written.names)}
+        labelled = workload.with_graph(replace(written, layers=list(labels)))
+        ran = priced.model.as_run(priced.model.settle(labelled), program.cluster).graph
+        names = [labels.get(ran.layer_at(ran.position(name)), "") for name in names]
     return np.array([written.position(name) if name in written else -1 for name in names], np.int32)
 
 

@@ -56,11 +56,15 @@ def search_progress(goal: Goal) -> Iterator[Callable[[Progress], None]]:
 
 def plan_summary(plan: Plan, target: str | None, folder: Path | None) -> list[RenderableType]:
     title = f"{plan.model} on {target or ', '.join(plan.devices)}: {_FIGURES[plan.goal]}"
-    lines = [*_figures(plan), *_remarks(plan)]
+    lines = plan_lines(plan)
     if folder:
         lines.append(("plan", f"written to {folder}; `forerun predict` simulates it"))
     blocks: list[RenderableType] = [literal(title, "bold"), table((), lines)]
     return [*blocks, _devices(plan)] if len(plan.devices) > 1 or not plan.fits else blocks
+
+
+def plan_lines(plan: Plan) -> list[Line]:
+    return [*_figures(plan), *_remarks(plan)]
 
 
 def _change(before: int, after: int, goal: Goal) -> str:

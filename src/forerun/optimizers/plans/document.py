@@ -4,12 +4,13 @@ import json
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, GetPydanticSchema, ValidationError
+from typing_extensions import TypedDict
 
 from forerun.errors import InputError
 from forerun.files import about, read_text
 from forerun.graph.workload import Bindings, Policy
-from forerun.hardware.cluster import Device, Link
+from forerun.hardware.cluster import MAX_DEVICES, Device, Link
 from forerun.optimizers.plans.location import FORMAT, PLAN_FILE
 from forerun.optimizers.search import Goal
 from forerun.validation import check_version, explain
@@ -45,12 +46,30 @@ class Source(_Record):
     """False if forerun wrote the file, which then lacks the nodes that no fetch needs."""
 
 
+_Threads = Annotated[int, Field(ge=0, le=4096)]
+# By the names that ONNX Runtime and TensorFlow give them.
+_SessionOptions = TypedDict(
+    "_SessionOptions",
+    {
+        "graph_optimization_level": Literal["ORT_ENABLE_ALL", "ORT_DISABLE_ALL"],
+        "execution_order": Literal["DEFAULT", "PRIORITY_BASED"],
+        "enable_mem_reuse": bool,
+        "intra_op_num_threads": _Threads,
+        "session.intra_op.allow_spinning": Literal["0", "1"],
+        "device_count": dict[str, Annotated[int, Field(ge=0, le=MAX_DEVICES)]],
+        "inter_op_parallelism_threads": _Threads,
+        "intra_op_parallelism_threads": _Threads,
+    },
+    total=False,
+)
+
+
 class StageFile(_Record):
     file: _File
     device: str
     inputs: list[str]
     outputs: list[str]
-    session_options: dict[str, Any] = {}
+    session_options: Annotated[dict[str, Any], GetPydanticSchema(lambda _, of: of(_SessionOptions))] = {}
 
 
 class Tie(_Record):

@@ -1,16 +1,18 @@
 """From a workload and a goal to a plan: the user's optimizers, then the search, then the simulator's word."""
 
 import time
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from forerun.costs.model import CostModel
+from forerun.errors import InputError
 from forerun.estimate.analytical import AnalyticalCostEstimator
 from forerun.estimate.cost_models import cost_model
 from forerun.estimate.prediction import Prediction
 from forerun.graph.graph import Graph
 from forerun.graph.workload import Workload
-from forerun.hardware.cluster import Cluster
+from forerun.hardware.cluster import Cluster, Device
 from forerun.hardware.local import LOCAL
 from forerun.optimizers.bodies import format_of
 from forerun.optimizers.driver import Driver
@@ -25,6 +27,7 @@ from forerun.units import format_bytes
 
 _MOST_REFITS = 3
 _LEAST_SHARE = 0.2  # of the time limit, which the search has however long the reading took
+_LEAST_S = 0.2
 _WORTH_SUGGESTING = 0.99
 
 
@@ -37,6 +40,9 @@ class Planned:
 
     def costs(self, workload: Workload, cluster: Cluster) -> CostModel:
         return self.model
+
+    def applied_to(self, workload: Workload) -> Workload:
+        raise InputError("a plan in memory is for one size; save it, and load its folder at another")
 
 
 def costs_for(setting: Setting, goal: Goal) -> CostModel:
@@ -60,20 +66,30 @@ def make_plan(
 ) -> Plan:
     cluster, started = setting.cluster, time.time()
     driver = Driver(cluster, setting.given, AnalyticalCostEstimator(cluster, costs=model), goal)
-    if deadline is not None and time_limit is not None:
-        scoring_s = time.time() - started  # the result will take as long
-        deadline = max(deadline - scoring_s, time.time() + _LEAST_SHARE * time_limit)
-    driver.run(optimizers, deadline and (time.time() + deadline) / 2)
+    scoring_s = time.time() - started  # the result will take as long
+
+    def due(share: float = 1) -> float | None:
+        """The deadline for a step that may have this share of the time that is left."""
+        if deadline is None or time_limit is None:
+            return None
+        left_s = max(deadline - scoring_s - time.time(), _LEAST_SHARE * time_limit, _LEAST_S)
+        return time.time() + share * left_s
+
+    driver.run(optimizers, due(0.5))
     start, unordered = driver.best, driver.after
 
     # An order that is as good as a policy is better to hand over, as anything can follow it.
     in_order = AnalyticalCostEstimator(cluster, costs=model, policy="in-order")
     frame = replace(start, policy="in-order", keeps_order=True)
     driver.score_with(in_order, frame, keep_ties=unordered.policy != "in-order")
-    driver.run([search], deadline, rounds=1, strict=True)
+
+    def search_once() -> None:
+        driver.run([search], due(), rounds=1, strict=True, start=start)
+
+    search_once()
     proved = search.solution
     if goal != "memory":
-        _refit(driver, search, deadline)
+        _refit(driver, search, search_once, cluster.devices, model)
 
     after, changed = driver.after, driver.after is not unordered
     graph = driver.best.graph if changed else _as_simulated(start, after, model)
@@ -101,28 +117,40 @@ def make_plan(
     )
 
 
-def _refit(driver: Driver, search: Search, deadline: float | None) -> None:
+def _refit(
+    driver: Driver, search: Search, again: Callable[[], None], devices: Sequence[Device], model: CostModel
+) -> None:
     """The runtime's overhead depends on the plan, so while that overflows, leave room and search again."""
     for _ in range(_MOST_REFITS):
         tried = driver.last_scored
         if not tried or tried.fits or driver.interrupted:
             break
-        withheld = dict(search.withheld)
-        for name, device in tried.devices.items():
-            overhead = max(device.overhead_bytes.values(), default=0)
-            # The next plan puts less on an overfull device, which then has less overhead too.
-            scale = min((device.capacity_bytes or 0) / max(device.peak_bytes + overhead, 1), 1)
-            more = withheld.get(name, 0) + shortfalls(tried).get(name, 0)
-            withheld[name] = more if name in withheld or not overhead else round(overhead * scale)
-        search.withheld = withheld
+        if search.withheld:
+            lacking = shortfalls(tried)
+            search.withheld = {name: size + lacking.get(name, 0) for name, size in search.withheld.items()}
+        else:
+            search.withheld = {device.name: _overhead_when_full(device, tried, model) for device in devices}
         try:
-            driver.run([search], deadline and max(deadline, time.time() + 0.5), rounds=1, strict=True)
+            again()
         except NoFitError:
             break
     if not driver.after.fits and not driver.interrupted:
         lacking = shortfalls(driver.last_scored or driver.after) or shortfalls(driver.after)
         parts = (f"{name} is short of {format_bytes(size)}" for name, size in lacking.items())
         raise NoFitError(f"no plan was found that fits with the runtime's overhead: {'; '.join(parts)}")
+
+
+def _overhead_when_full(device: Device, tried: Prediction, model: CostModel) -> int:
+    """If weights and live tensors are in the same proportion on it as in the plan that was tried."""
+    room = max((device.memory or 0) - device.reserved, 0)
+    results = tried.devices.values()
+    share = sum(each.persistent_bytes for each in results) / max(sum(each.peak_bytes for each in results), 1)
+
+    def needed(peak: int) -> int:
+        weights = round(share * peak)
+        return peak + max(model.overheads(device, weights, peak - weights).values(), default=0)
+
+    return room - bisect_right(range(1, room + 1), room, key=needed)
 
 
 def _as_simulated(workload: Workload, prediction: Prediction, model: CostModel) -> Graph:

@@ -25,7 +25,7 @@ from forerun.optimizers.plans.plan import Plan
 from forerun.optimizers.plans.reading import Stored
 from forerun.optimizers.projection import arranged
 from forerun.runtimes.child import Child
-from forerun.runtimes.onnxruntime.as_run import _bind as bind_like
+from forerun.runtimes.onnxruntime.as_run import bind_like
 from forerun.runtimes.onnxruntime.optimized import runtime_version
 from forerun.runtimes.onnxruntime.stages import open_stage, rewritten_file
 from forerun.runtimes.pipeline import Stage

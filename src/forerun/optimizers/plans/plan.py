@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.costs.model import CostModel
+from forerun.estimate.displayable import Displayable
 from forerun.estimate.prediction import SCHEMA, Prediction
 from forerun.estimate.results import plain
 from forerun.graph.workload import Workload
@@ -53,7 +54,7 @@ class Setting:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Plan:
+class Plan(Displayable):
     """`before` and `after` are the latency, the interval or the largest peak, by goal."""
 
     goal: Goal

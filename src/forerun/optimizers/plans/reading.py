@@ -39,6 +39,20 @@ class Stored:
             ) from None
         return OnRuntimeGraph(model) if document.runtime_graph else model
 
+    def applied_to(self, workload: Workload, *, exact: bool = False) -> Workload:
+        """The plan's model, at any size, placed and ordered as planned."""
+        document = self.document
+        with about(self.folder / PLAN_FILE):
+            graph = _arranged(workload.graph, document, self.cluster, exact=exact)
+        return replace(
+            workload,
+            graph=graph,
+            name=document.model,
+            policy=document.policy,
+            keeps_order=document.keeps_order,
+            planned=self,
+        )
+
 
 def load_plan(path: Path, given: Mapping[str, Any]) -> Workload:
     """`given` are bindings that replace the plan's, to ask how it does at another size."""
@@ -52,15 +66,7 @@ def load_plan(path: Path, given: Mapping[str, Any]) -> Workload:
             for each in document.devices
         ]
         cluster = Cluster(devices, document.links)
-        graph = _arranged(workload.graph, document, cluster, exact=source.as_read and not given)
-    return replace(
-        workload,
-        graph=graph,
-        name=document.model,
-        policy=document.policy,
-        keeps_order=document.keeps_order,
-        planned=Stored(folder, document, cluster),
-    )
+    return Stored(folder, document, cluster).applied_to(workload, exact=source.as_read and not given)
 
 
 def load_source(folder: Path, source: Source, given: Mapping[str, Any]) -> Workload:
