@@ -57,7 +57,10 @@ def branching():
     then = graph([node("MatMul", "sine w", "product")], {}, {"product": None})
     otherwise = graph([node("Neg", "cosine", "negated")], {}, {"negated": None})
     nodes = [node("Sin", "x", "sine"), node("Cos", "x", "cosine")]
-    nodes += [node("If", "flag", "choice", then_branch=then, else_branch=otherwise), node("Abs", "choice", "y")]
+    nodes += [
+        node("If", "flag", "choice", then_branch=then, else_branch=otherwise),
+        node("Abs", "choice", "y"),
+    ]
     return model(nodes, {"x": [64, 64], "flag": (BOOL, [])}, {"y": [64, 64]}, {"w": weight(64, 64)})
 
 
@@ -84,5 +87,9 @@ def calling():
     """exp(twice(sin x)), where the local function twice(a) is -(a + a)."""
     body = [helper.make_node("Add", ["a", "a"], ["sum"]), helper.make_node("Neg", ["sum"], ["b"])]
     twice = helper.make_function("local", "Twice", ["a"], ["b"], body, [helper.make_opsetid("", 20)])
-    nodes = [node("Sin", "x", "sine"), node("Twice", "sine", "call", domain="local"), node("Exp", "call", "y")]
+    nodes = [
+        node("Sin", "x", "sine"),
+        node("Twice", "sine", "call", domain="local"),
+        node("Exp", "call", "y"),
+    ]
     return model(nodes, {"x": [4]}, {"y": [4]}, functions=[twice])

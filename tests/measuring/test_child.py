@@ -80,7 +80,9 @@ with Child("hanging") as child:
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a child that holds the lock can outlive a kill")
+@pytest.mark.skipif(
+    sys.platform != "linux", reason="elsewhere a child that holds the lock can outlive a kill"
+)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, 9])
 def test_the_child_ends_with_its_parent(write, tmp_path, number):
     with subprocess.Popen(

@@ -57,6 +57,10 @@ def test_arrays_that_do_not_fit_are_refused(given, message):
 def test_pickles_and_other_files_are_refused(tmp_path):
     np.savez(tmp_path / "objects.npz", x=np.array([{}], object))
     np.save(tmp_path / "one.npy", np.ones(3))
-    for name, message in ("objects.npz", "pickled objects"), ("one.npy", "not an .npz"), ("no.npz", "No such"):
+    for name, message in (
+        ("objects.npz", "pickled objects"),
+        ("one.npy", "not an .npz"),
+        ("no.npz", "No such"),
+    ):
         with pytest.raises(forerun.InputError, match=f"{name}: .*{message}"):
             read_inputs(tmp_path / name)

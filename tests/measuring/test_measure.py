@@ -68,7 +68,9 @@ def test_an_estimator_runs_a_rewritten_graph_with_the_stored_fetches(path):
     workload = forerun.load(path, dims={"batch": 2})
     estimator = forerun.MeasuringCostEstimator(forerun.load_cluster(threads=1), steps=6, concurrency=2)
     estimator.initialize(workload)
-    nodes = [replace(n, inputs=("big/product", "w2")) if n.name == "small/product" else n for n in workload.graph]
+    nodes = [
+        replace(n, inputs=("big/product", "w2")) if n.name == "small/product" else n for n in workload.graph
+    ]
     result = estimator.predict_costs(graph_of(nodes))
     assert [each.op for each in result.nodes] == ["MatMul", "MatMul"]
     assert len(result.samples_ns) == 6 and result.throughput == pytest.approx(1e9 / result.interval_ns)
@@ -92,7 +94,10 @@ def test_a_profile_prices_the_model_and_any_cut_of_it(cli, path, profile, measur
     whole, part = cli("predict", *flags).json, cli("predict", *flags, "--fetch", "big/product").json
     assert (whole["latency_ns"], whole["share_by_basis"]) == (measured.latency_ns, {"measured": 1.0})
     assert part["latency_ns"] == times(measured)["big/product"]
-    assert "not of h100-sxm" in cli("predict", path, "--dim", "batch=64", "--costs", profile, "--on", "h100-sxm").err
+    assert (
+        "not of h100-sxm"
+        in cli("predict", path, "--dim", "batch=64", "--costs", profile, "--on", "h100-sxm").err
+    )
 
 
 def test_a_profile_of_something_else_is_refused(cli, path, profile, tmp_path, write):
@@ -164,7 +169,11 @@ def test_what_cannot_be_measured_is_refused_in_one_line(cli, path, write, tmp_pa
 
 
 def test_compare_sets_fused_kernels_against_all_their_nodes(cli, tmp_path):
-    nodes = [node("MatMul", "x w", "a/product"), node("Add", "a/product b", "a/sum"), node("Sin", "a/sum", "b/y")]
+    nodes = [
+        node("MatMul", "x w", "a/product"),
+        node("Add", "a/product b", "a/sum"),
+        node("Sin", "a/sum", "b/y"),
+    ]
     stored = {"w": models.weight(256, 256), "b": models.weight(256)}
     path = saved(models.model(nodes, {"x": [64, 256]}, {"b/y": [64, 256]}, stored), tmp_path)
     document = cli("compare", path, "--steps", 3, "--costs", "roofline", "--json").json

@@ -62,7 +62,11 @@ def test_calls_and_loops_are_written_whole_and_stay_together():
 
 
 def test_a_sequence_stays_with_its_readers():
-    nodes = [node("SplitToSequence", "x", "parts"), node("SequenceAt", "parts i", "part"), node("Neg", "part", "y")]
+    nodes = [
+        node("SplitToSequence", "x", "parts"),
+        node("SequenceAt", "parts i", "part"),
+        node("Neg", "part", "y"),
+    ]
     workload = forerun.load(models.model(nodes, {"x": [4]}, {"y": [1]}, {"i": np.int64(1)}))
     assert stay_together(workload) == [["parts", "part"]]
 
@@ -104,7 +108,9 @@ def test_a_graph_built_by_hand_runs():
 def random_models(draw):
     tensors, nodes = ["x"], []
     for index in range(draw(st.integers(2, 9))):
-        op_type, arity = draw(st.sampled_from([("Sin", 1), ("Neg", 1), ("Add", 2), ("Sub", 2), ("Dropout", 1)]))
+        op_type, arity = draw(
+            st.sampled_from([("Sin", 1), ("Neg", 1), ("Add", 2), ("Sub", 2), ("Dropout", 1)])
+        )
         inputs = [draw(st.sampled_from(tensors)) for _ in range(arity)]
         nodes.append(helper.make_node(op_type, inputs, [f"t{index}"]))
         tensors.append(f"t{index}")

@@ -32,6 +32,7 @@ MAX_STEPS, MAX_THREADS = 10_000_000, 1024
 
 _FEWEST_FOR_A_RANGE = 3
 _MOST_UNPLACED = 0.05
+_MOST_CALL_NS, _MOST_DISPATCH_NS = 1_000_000, 5000
 
 
 class _Runs(NamedTuple):
@@ -103,7 +104,7 @@ class MeasuringCostEstimator(CostEstimator):
 
             with child("timing") as process:
                 timed = process.call(timing.time_job, runtime, job, self._steps, self._concurrency)
-            with child("profiling") as process:
+                self._tell("profiling")
                 expected = min(timed.samples_ns), int(workload.graph.repeats.sum())
                 kernels = process.call(timing.profile_job, runtime, job, *expected)
             live_bytes = None
@@ -122,7 +123,10 @@ class MeasuringCostEstimator(CostEstimator):
         timeline = simulate(priced.program, placement[priced.program.nodes])
         simulated = priced.prediction(timeline, placement, "in-order")
 
-        unrest = noise(samples_ns, compare_halves=self._concurrency < 2)
+        serial = self._concurrency < 2
+        unrest = noise(samples_ns, compare_halves=serial) or (
+            _slow_spell(times, latency_ns) if serial else None
+        )
         profile = Profile(
             model=workload.name,
             conditions=Conditions(
@@ -185,6 +189,16 @@ def _this_machine(cluster: Cluster, provider: str | None) -> Device:
 def _in_run_order(as_run: Workload, times: NodeTimes) -> Workload:
     rank = {name: index for index, name in enumerate(times.by_node)}
     return as_run.with_graph(graph_of(sorted(as_run.graph, key=lambda node: rank.get(node.name, len(rank)))))
+
+
+def _slow_spell(times: NodeTimes, latency_ns: int) -> str | None:
+    """A profiler only adds time, so profiled runs that are much faster mean disturbed timed ones."""
+    dispatch_ns = _MOST_CALL_NS + _MOST_DISPATCH_NS * len(times.by_node)
+    return (
+        "profiled runs were faster than timed ones"
+        if 1.25 * times.profiled_ns + dispatch_ns < latency_ns
+        else None
+    )
 
 
 def _range(samples_ns: Sequence[int], latency_ns: int) -> tuple[int, int] | None:

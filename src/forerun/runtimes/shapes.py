@@ -1,12 +1,12 @@
 """Learn from one run what a model leaves to its data: shapes, branches and the trips of loops."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import psutil
 
 from forerun.errors import InputError
 from forerun.graph.builder import graph_of
+from forerun.graph.graph import Graph
 from forerun.graph.work import Input, Unknown, Weight
 from forerun.graph.workload import Bindings, Workload
 from forerun.hardware.local import core_count
@@ -39,12 +39,15 @@ def with_observed(workload: Workload, seen: Bindings) -> Workload:
     if not workload.model or not (seen.shapes or seen.branches or seen.trips):
         return workload
     given = workload.bindings
-    merged: Mapping[str, Mapping[str, object]] = {
-        key: {**getattr(seen, key), **getattr(given, key)} for key in ("shapes", "branches", "trips")
-    }
-    before, after = workload.model.bind(given), workload.model.bind(replace(given, **merged))  # type: ignore[arg-type]
-    graph, was = workload.graph, before.graph
-    if [(n.name, n.op.type, n.inputs) for n in graph] == [(n.name, n.op.type, n.inputs) for n in was]:
+    merged = replace(
+        given,
+        shapes={**seen.shapes, **given.shapes},
+        branches={**seen.branches, **given.branches},
+        trips={**seen.trips, **given.trips},
+    )
+    before, after = workload.model.bind(given), workload.model.bind(merged)
+    graph = workload.graph
+    if same_nodes(graph, before.graph):
         devices = {node.name: node.device for node in graph if node.device and node.name in after.graph}
         graph = after.graph.with_devices(devices)
     else:
@@ -60,10 +63,20 @@ def with_observed(workload: Workload, seen: Bindings) -> Workload:
     return replace(after, graph=graph, feeds=workload.feeds, fetches=workload.fetches, name=workload.name)
 
 
+def same_nodes(one: Graph, other: Graph) -> bool:
+    """Whether two graphs differ at most in their placement."""
+
+    def described(graph: Graph) -> list[object]:
+        return [(n.name, n.op.type, n.op.attributes, n.inputs, n.after) for n in graph]
+
+    return one.structure is other.structure or described(one) == described(other)
+
+
 def check_room(workload: Workload) -> None:
     """Refuse at once what would only fill the disk with stand-ins, and then the memory."""
-    ops = (node.op for node in workload.cut().graph if isinstance(node.op.work, Weight | Input))
+    ops = [node.op for node in workload.cut().graph if isinstance(node.op.work, Weight | Input)]
     needed, there = sum(spec.bytes for op in ops for spec in op.outputs), psutil.virtual_memory().total
+    needed += sum(op.work.handle_bytes for op in ops if isinstance(op.work, Weight))
     if needed > there:
         raise InputError(
             f"{workload.name} would run out of memory: its weights and inputs take {format_bytes(needed)}, "

@@ -1,4 +1,4 @@
-"""Timing, profiling and weighing a job. Each function here is the whole work of one child process."""
+"""Timing, profiling and weighing a job. These functions are called in a child process."""
 
 import ctypes
 import gc
@@ -58,12 +58,14 @@ def time_job(runtime: Runtime, job: Job, steps: int | None, concurrency: int) ->
         start = time.perf_counter_ns()
         samples_ns = list((pool.map if concurrency else map)(_timed, [session.run] * steps))
         wall_ns = time.perf_counter_ns() - start
+    gc.enable()
     facts = session.version, session.provider, session.on_host
     return Timing(samples_ns, wall_ns, *facts, loading_bytes, _growth(before))
 
 
 def profile_job(runtime: Runtime, job: Job, latency_ns: int, kernels: int) -> list[list[Kernel]]:
     """`kernels` is about how many there are in one run."""
+    gc.collect()  # the session that was timed, so that the weights are not held twice
     runs = min(max(_PROFILED_NS // max(latency_ns, 1), _FEWEST_PROFILED), _MOST_PROFILED)
     runs = max(min(runs, _MOST_EVENTS // max(kernels, 1) - _FEWEST_WARM_UPS), 1)
     profiled = runtime.open(job, "profile").profile(_FEWEST_WARM_UPS + runs)

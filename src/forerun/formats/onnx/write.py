@@ -101,9 +101,7 @@ class Writer:
                 return onnx.ModelProto.FromString(self._source.read_bytes())
         return self._model.proto if self._model else onnx.ModelProto(ir_version=_IR_VERSION)
 
-    def ends(
-        self, feeds: Sequence[str] | None, fetches: Sequence[str] | None
-    ) -> tuple[list[str], list[str]]:
+    def ends(self, feeds: Sequence[str] | None, fetches: Sequence[str] | None) -> tuple[list[str], list[str]]:
         """The tensors that are fed and that are wanted, by the names that the file has for them."""
         graph, workload = self._graph, self._workload
         fed = [unit.writes[0] for unit in self.units if isinstance(unit.nodes[0].op.work, Input)]

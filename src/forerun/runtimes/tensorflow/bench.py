@@ -1,0 +1,180 @@
+"""Timing single ops as they run inside a model. Imports TensorFlow, so it belongs in a `Child`."""
+
+import mmap
+import time
+import timeit
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+from tensorflow.python.framework import op_def_library, op_def_registry
+
+from forerun.graph.op import Op
+from forerun.graph.tensor import TensorSpec
+from forerun.runtimes.calibration.calibrator import Timings
+from forerun.runtimes.child import progress
+from forerun.runtimes.tensorflow import session
+from forerun.runtimes.tensorflow.buffers import FRESH_BYTES
+from forerun.runtimes.tensorflow.probes import probes
+
+_POOL_ELEMENTS = 32 << 20  # weights take turns through this many floats, so that none is still in a cache
+_STEP = 16  # floats; keeps each part of the pool aligned
+_FEWEST_PASSES, _ALONE_PASSES = 3, 7
+_CHAIN = 300
+_FRESH_SIZES = (1 << 18, 1 << 19, 1 << 20, 1 << 21, 1 << 22, 1 << 23)
+
+
+class Bench:
+    """One graph of ops that run in turn. Each reads freshly written inputs, which it may write over."""
+
+    def __init__(self, ops: Sequence[Op]) -> None:
+        self._ops = ops
+        largest = max(spec.size for op in ops for spec in op.tensors)
+        self._pool = session.aligned(
+            np.random.default_rng(0).random(max(_POOL_ELEMENTS, largest), np.float32) + np.float32(0.5)
+        )
+        self._next = 0
+        self._feeds: dict[str, NDArray[Any]] = {}
+        self._graph_def = session.v1.GraphDef()
+        self._graph_def.versions.producer = tf.version.GRAPH_DEF_VERSION
+        for index, op in enumerate(ops):
+            waits = [f"^op{index - 1}"] if index else []
+            inputs = [self._input(f"op{index}/{slot}", op, slot, waits) for slot in range(len(op.inputs))]
+            self._add(f"op{index}", op, inputs + waits)
+        self._graph = session.imported(self._graph_def)
+
+    def _add(self, name: str, op: Op, inputs: Sequence[str]) -> str:
+        node = self._graph_def.node.add(name=name, op=op.type, input=inputs)
+        signature = op_def_registry.get(op.type)
+        values: dict[str, Any] = {}
+        for argument, spec in zip(signature.input_arg, op.inputs, strict=False):
+            if spec:
+                values.setdefault(argument.type_attr, spec.dtype)
+        for argument in signature.input_arg:
+            if argument.number_attr and len(op.inputs) >= len(signature.input_arg):
+                values[argument.number_attr] = len(op.inputs) - len(signature.input_arg) + 1
+        if op.type == "ConcatV2":
+            values["Tidx"] = op.inputs[-1] and op.inputs[-1].dtype
+        values |= op.attributes
+        for attribute in signature.attr:
+            if attribute.name in values:
+                value = op_def_library.value_to_attr_value(
+                    values[attribute.name], attribute.type, attribute.name
+                )
+                node.attr[attribute.name].CopyFrom(value)
+        return name
+
+    def _input(self, name: str, op: Op, slot: int, waits: Sequence[str]) -> str:
+        spec, is_weight = op.input(slot), slot in op.constant_inputs
+        if slot in op.values:
+            array = session.aligned(np.asarray(op.values[slot], spec.dtype))
+        elif spec.dtype == "float32":
+            start = self._next if is_weight and self._next + spec.size <= len(self._pool) else 0
+            array = self._pool[start : start + spec.size].reshape(spec.dims)
+            self._next = start + -(-spec.size // _STEP) * _STEP if is_weight else self._next
+        else:  # zero is a valid index
+            array = session.aligned(np.full(spec.dims, "int" not in spec.dtype, spec.dtype))
+        self._feeds[f"{name}:0"] = array
+        self._add(name, Op("Placeholder", attributes={"dtype": spec.dtype}), ())
+        return name if is_weight else self._add(f"{name}/fresh", Op("DeepCopy", (spec,)), [name, *waits])
+
+    def timer(self, threads: int) -> "Timer":
+        opened = session.v1.Session(graph=self._graph, config=session.config(threads, optimize=False))
+        return Timer(opened, self._feeds, self._ops)
+
+
+class Timer:
+    def __init__(self, opened: Any, feeds: dict[str, NDArray[Any]], ops: Sequence[Op]) -> None:
+        self._traced = session.caller(opened, feeds, [f"^op{len(ops) - 1}"], trace=True)
+        self._names = [f"op{index}" for index in range(len(ops))]
+        self.ops = [replace(op, outputs=_outputs(node)) for op, node in zip(ops, self._nodes(), strict=True)]
+
+    def _nodes(self) -> list[Any]:
+        nodes = {node.node_name: node for node in self._traced()}
+        return [nodes[name] for name in self._names]
+
+    def traced_ns(self) -> list[int]:
+        return [session.kernel_ns(node) for node in self._nodes()]
+
+
+def _outputs(node: Any) -> tuple[TensorSpec, ...]:
+    tensors = [output.tensor_description for output in node.output]
+    return tuple(
+        TensorSpec(tuple(dim.size for dim in t.shape.dim), tf.as_dtype(t.dtype).name) for t in tensors
+    )
+
+
+class _Chain:
+    """Tiny ops, which show how much longer one reads in a trace than it takes, dispatch included, without."""
+
+    def __init__(self) -> None:
+        with tf.Graph().as_default() as graph:
+            tensor = session.v1.placeholder("float32", name="x")
+            for _ in range(_CHAIN):
+                tensor = tf.negative(tensor)
+        opened = session.v1.Session(graph=graph, config=session.config(1, optimize=False))
+        feeds = {"x:0": np.ones(4, np.float32)}
+        self._plain, self._traced = (
+            session.caller(opened, feeds, [tensor.name], trace=on) for on in (False, True)
+        )
+
+    def tracing_ns(self) -> float:
+        read_ns = min(sum(map(session.kernel_ns, self._traced())) for _ in range(2))
+        return float(read_ns - 1e9 * min(timeit.repeat(self._plain, number=1, repeat=5))) / _CHAIN
+
+
+def _mapping_ns(size: int) -> int:
+    """What the system takes to hand out so many bytes, page by page, and to take them back."""
+    start_ns = time.perf_counter_ns()
+    with mmap.mmap(-1, size, access=mmap.ACCESS_COPY) as memory:
+        memory[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
+    return time.perf_counter_ns() - start_ns
+
+
+class Probing:
+    """All probes, ready to be timed one pass at a time."""
+
+    def __init__(self, threads: Sequence[int]) -> None:
+        bench, self._chain = Bench(probes()), _Chain()
+        self._timers = {count: bench.timer(count) for count in threads}
+        self._passes: dict[int, list[NDArray[np.float64]]] = {count: [] for count in threads}
+
+    def one_pass(self) -> None:
+        tracing_ns, mapping_ns = self._chain.tracing_ns(), list(map(_mapping_ns, _FRESH_SIZES))
+        for count, timer in self._timers.items():
+            read_ns = np.array(timer.traced_ns(), np.float64)
+            self._passes[count].append(
+                np.append(np.maximum(read_ns - tracing_ns, read_ns / 4 + 1), mapping_ns)
+            )
+
+    def timings(self) -> dict[int, Timings]:
+        fresh = [Op("Pages", attributes={FRESH_BYTES: size}, implicit=True) for size in _FRESH_SIZES]
+        return {
+            count: Timings([*timer.ops, *fresh], np.array(self._passes[count]))
+            for count, timer in self._timers.items()
+        }
+
+
+def time_probes(threads: Sequence[int], seconds: float) -> dict[int, Timings]:
+    start, probing, passes = time.monotonic(), Probing(threads), 0
+    while (share := min((time.monotonic() - start) / seconds, passes / _FEWEST_PASSES)) < 1:
+        progress(share)
+        probing.one_pass()
+        passes += 1
+    return probing.timings()
+
+
+def time_alone(op: Op, threads: int) -> float | None:
+    """None for an op that made-up inputs cannot run. So is one with state, which might touch files."""
+    signature = op_def_registry.get(op.type)
+    numeric = all(spec.bytes or not spec.size for spec in op.tensors)
+    if not signature or signature.is_stateful or not op.inputs or not numeric:
+        return None
+    try:
+        timer = Bench([op]).timer(threads)
+    except (tf.errors.OpError, TypeError, ValueError):
+        return None
+    return float(np.median([timer.traced_ns() for _ in range(_ALONE_PASSES)]))

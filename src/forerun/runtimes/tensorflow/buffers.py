@@ -1,0 +1,54 @@
+"""What TensorFlow's CPU kernels do with memory, which they take from the C library one tensor at a time."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from forerun.graph.graph import Node
+from forerun.graph.work import Elementwise, Free
+
+FRESH_BYTES = "fresh bytes"
+"""An attribute: how much of the op's output is memory that the system must map anew on every run."""
+
+# glibc maps a block by itself if it is larger than any that was freed before, within these limits. It gives
+# the free end of its heap back to the system once that is twice as large.
+_LEAST_MAPPED, _ALWAYS_MAPPED = 128 << 10, 32 << 20
+_FRAGMENTATION = 1.25
+
+
+def in_place(nodes: Sequence[Node], fetches: Sequence[str]) -> dict[str, str]:
+    """An elementwise kernel writes over an input that it alone reads."""
+    readers = Counter([*fetches, *(tensor for node in nodes for tensor in node.inputs)])
+    made = {node.outputs[0]: node.op.outputs[0] for node in nodes if _allocates(node)}
+    return {
+        node.outputs[0]: tensor
+        for node in nodes
+        if isinstance(node.op.work, Elementwise) and node.outputs
+        for tensor in reversed(node.inputs)
+        if readers[tensor] == 1 and made.get(tensor) == node.op.outputs[0]
+    }
+
+
+def _allocates(node: Node) -> bool:
+    return bool(node.outputs) and not isinstance(node.op.work, Free)
+
+
+def fresh_bytes(nodes: Sequence[Node], reuses: Mapping[str, str]) -> dict[str, int]:
+    """By node. A model whose heap is given back after each run pays for its pages as it grows again."""
+    sizes = (spec.bytes for node in nodes for spec in node.op.outputs)
+    largest = max((size for size in sizes if size < _ALWAYS_MAPPED), default=0)
+    last_reader = {tensor: node.name for node in nodes for tensor in node.inputs}
+    mapped, growth, held = {}, {}, dict[str, int]()
+    live = peak = 0
+    for node in nodes:
+        if _allocates(node):
+            tensor, size = node.outputs[0], node.op.outputs[0].bytes
+            if tensor in reuses:
+                held[tensor] = held.pop(reuses[tensor], 0)
+            elif size >= _ALWAYS_MAPPED:
+                mapped[node.name] = size
+            else:
+                held[tensor], live = size, live + size
+        if live > peak:
+            growth[node.name], peak = live - peak, live
+        live -= sum(held.pop(tensor, 0) for tensor in node.inputs if last_reader[tensor] == node.name)
+    return mapped | growth if peak * _FRAGMENTATION > 2 * max(largest, _LEAST_MAPPED) else mapped

@@ -1,0 +1,25 @@
+"""What is known of TensorFlow without the seconds that importing it takes."""
+
+import os
+from functools import cache
+from importlib.metadata import distributions
+
+from forerun.errors import InputError
+
+ENVIRONMENT = {"TF_CPP_MIN_LOG_LEVEL": "2", "TF_OVERRIDE_GLOBAL_THREADPOOL": "1"}
+"""For its child processes: without the second, all sessions would get the first one's threads."""
+PROBING_ENVIRONMENT = ENVIRONMENT | {
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+}
+"""Keeps the heap mapped, so that no probe's time holds page faults, which are priced apart."""
+
+
+@cache
+def runtime_version() -> str:
+    """With the user's choice for or against oneDNN's kernels, which makes it another runtime in effect."""
+    choice = {"1": "+oneDNN", "0": "-oneDNN"}.get(os.environ.get("TF_ENABLE_ONEDNN_OPTS", ""), "")
+    for name in ("tensorflow", "tensorflow-cpu", "tensorflow-macos", "tf-nightly", "tf-nightly-cpu"):
+        for distribution in distributions(name=name):
+            return distribution.version + choice
+    raise InputError("this needs TensorFlow: pip install 'forerun[tensorflow]'")

@@ -1,0 +1,205 @@
+"""Single ops of random shapes, to calibrate TensorFlow by. No shape here is taken from a model.
+
+A probe's outputs are left empty: they are read off its first run.
+"""
+
+from collections.abc import Iterator, Sequence
+from math import exp, log, prod
+from typing import Any
+
+import numpy as np
+
+from forerun.graph.op import Op
+from forerun.graph.tensor import TensorSpec
+from forerun.runtimes.tensorflow.kernels import BINARY, UNARY
+
+_MOST_ELEMENTS = 2_500_000
+_MOST_FLOPS = 5e8
+_RUN = 16
+_WIDE = {1: 256, 2: 512, 3: 1024}  # three in twelve get these widths, at which caches conflict
+
+
+def _op(
+    op_type: str, *inputs: Sequence[int] | np.ndarray, weights: Sequence[int] = (), **attributes: Any
+) -> Op:
+    """An input is the shape of a float tensor, or a literal."""
+    values = {position: each for position, each in enumerate(inputs) if isinstance(each, np.ndarray)}
+    specs = tuple(
+        TensorSpec(each.shape, each.dtype.name) if isinstance(each, np.ndarray) else TensorSpec(tuple(each))
+        for each in inputs
+    )
+    constant = frozenset({*weights, *values})
+    return Op(
+        op_type, specs, domain="tensorflow", attributes=attributes, values=values, constant_inputs=constant
+    )
+
+
+def _ints(*values: Any) -> np.ndarray:
+    return np.array(values, np.int32)
+
+
+class _Draw:
+    def __init__(self, seed: int) -> None:
+        self.random = np.random.default_rng(seed)
+
+    def size(self, low: int, high: int, multiple: int = 1) -> int:
+        return max(round(exp(self.random.uniform(log(low), log(high))) / multiple), 1) * multiple
+
+    def one_of(self, *choices: Any) -> Any:
+        return choices[self.random.integers(len(choices))]
+
+    def channels(self, low: int = 16, high: int = 2048) -> int:
+        if self.random.random() < 0.3:
+            return 1 << round(log(self.size(low, high), 2))
+        return self.size(low, high, self.one_of(1, 8, 8, 16, 32, 32, 32, 64))
+
+    def image(self, most: int = _MOST_ELEMENTS) -> tuple[int, int, int, int]:
+        while True:
+            side = self.size(6, 230)
+            shape = (self.one_of(1, 1, 1, 2, 4), side, side, self.channels())
+            if prod(shape) <= most:
+                return shape
+
+    def sizes(self, count: int) -> Iterator[tuple[int, int]]:
+        """Matrices from tiny to large, evenly on a log scale."""
+        for elements in np.geomspace(64, _MOST_ELEMENTS, count):
+            width = min(self.size(32, 1024, 8), int(elements))
+            yield int(elements) // width, width
+
+
+def probes(seed: int = 0) -> list[Op]:
+    """In short runs of one op type, since a model too keeps a kernel's code in the cache by repeating it."""
+    draw = _Draw(seed)
+    ops = [
+        op for family in (_convolutions, _products, _elementwise, _reductions, _copies) for op in family(draw)
+    ]
+    ops = sorted((ops[index] for index in draw.random.permutation(len(ops))), key=lambda op: op.type)
+    starts = draw.random.permutation(range(0, len(ops), _RUN))
+    views = [_op("Reshape", (4, 4), _ints(-1))] * (4 * _RUN)
+    return [op for start in starts for op in ops[start : start + _RUN]] + views
+
+
+def _convolution(draw: _Draw, kind: str, wide: int | None) -> Op | None:
+    batch, side, _, channels = draw.image()
+    kernel = draw.one_of((3, 3), (3, 3), (3, 3), (5, 5), (1, 7), (7, 1), (2, 2))
+    filters, stride, groups = wide or draw.channels(), draw.one_of(1, 1, 1, 2), 1
+    if kind == "pointwise":
+        kernel, stride = (1, 1), 1
+    elif kind == "strided":
+        kernel, stride = (1, 1), 2
+    elif kind == "stem":
+        side, channels, filters = draw.size(64, 320), draw.one_of(1, 3, 3, 3), draw.channels(16, 128)
+        kernel, stride = draw.one_of(
+            ((3, 3), 1), ((3, 3), 2), ((3, 3), 2), ((7, 7), 2), ((4, 4), 4), ((5, 5), 2)
+        )
+    elif kind == "depthwise":
+        kernel, filters = draw.one_of((3, 3), (3, 3), (5, 5), (7, 7)), 1
+    elif kind == "grouped":
+        groups = draw.one_of(2, 4, 8, 32)
+        channels = filters = groups * max(channels // groups, 2)
+    shape, weight = (batch, side, side, channels), (*kernel, channels // groups, filters)
+    positions = batch * (side // stride) ** 2
+    flops, most = 2 * positions * prod(weight), _MOST_FLOPS / (10 if kind == "depthwise" else 1)
+    if not most / 500 < flops < most or positions * filters > _MOST_ELEMENTS or side <= max(kernel):
+        return None
+    window = {"strides": (1, stride, stride, 1), "padding": draw.one_of("SAME", "SAME", "VALID")}
+    if kind == "depthwise":
+        return _op("DepthwiseConv2dNative", shape, weight, weights=[1], **window)
+    if kind == "transposed":
+        small = (batch, -(-side // stride), -(-side // stride), filters)
+        return _op(
+            "Conv2DBackpropInput", _ints(*shape), weight, small, weights=[1], **window | {"padding": "SAME"}
+        )
+    if groups == 1 and draw.one_of(True, False, False):
+        fused = {"fused_ops": ("BiasAdd", "Relu"), "num_args": 1, "TArgs": ("float32",)}
+        return _op("_FusedConv2D", shape, weight, (filters,), weights=[1, 2], **window, **fused)
+    return _op("Conv2D", shape, weight, weights=[1], **window)
+
+
+def _convolutions(draw: _Draw) -> Iterator[Op]:
+    counts = {"pointwise": 72, "window": 72, "depthwise": 45, "stem": 16, "strided": 14}
+    for kind, count in (counts | {"grouped": 10, "transposed": 12}).items():
+        while count:
+            wide = _WIDE.get(count % 12) if kind in ("pointwise", "window", "strided") else None
+            if op := _convolution(draw, kind, wide):
+                count -= 1
+                yield op
+
+
+def _products(draw: _Draw) -> Iterator[Op]:
+    for index in range(50):
+        rows = 1 if index < 12 else draw.size(2, 1024)
+        inner = draw.size(32, 2048, 8)
+        columns = draw.size(16, min(int(_MOST_FLOPS / 2 / rows / inner), 2048), 8)
+        if rows > 1 and index % 12 in _WIDE:
+            columns = _WIDE[index % 12]
+            inner = min(inner, int(_MOST_FLOPS / 2 / rows / columns))
+        if index % 2:
+            yield _op("MatMul", (rows, inner), (inner, columns), weights=[1])
+        else:
+            fused = {"fused_ops": ("BiasAdd",), "num_args": 1}
+            yield _op("_FusedMatMul", (rows, inner), (inner, columns), (columns,), weights=[1, 2], **fused)
+    for _ in range(24):
+        batch, rows, flipped = draw.size(2, 32), draw.size(8, 256), draw.one_of(True, False)
+        inner, columns = draw.size(16, 160), draw.size(16, 160)
+        right = (batch, columns, inner) if flipped else (batch, inner, columns)
+        yield _op("BatchMatMulV2", (batch, rows, inner), right, adj_y=flipped)
+
+
+def _elementwise(draw: _Draw) -> Iterator[Op]:
+    for types in UNARY.values():
+        for shape in draw.sizes(14 if "Relu" in types else 6):
+            yield _op(draw.one_of(*types[:2]), shape)
+    for name, types in BINARY.items():
+        for shape in draw.sizes(14 if name == "arithmetic" else 4):
+            yield _op(draw.one_of(*types[:2]), shape, shape)
+            yield _op(draw.one_of(*types[:2]), shape, np.array(1.5, np.float32))
+    for shape in draw.sizes(8):
+        yield _op("Cast", shape, SrcT="float32", DstT="int32")
+        yield _op("AddN", *[shape] * draw.one_of(2, 2, 3))
+        yield _op("SelectV2", draw.random.random(shape) < 0.9, shape, shape)
+    for _ in range(14):
+        batch, height, width, channels = shape = draw.image()
+        yield _op("BiasAdd", shape, (channels,), weights=[1])
+        vector = [(channels,)] * 4
+        yield _op("FusedBatchNormV3", shape, *vector, weights=[1, 2, 3, 4], is_training=False, U="float32")
+        yield _op("Mul", (batch, height * width, channels), (batch, height * width, 1))
+        yield _op("Mul", (batch + 1, height, width // 2, channels), (batch + 1, 1, 1, channels))
+    for index in range(36):
+        shape = draw.image() if index > 5 else (1, draw.size(32, 320), draw.size(32, 320), 3)
+        yield _op(draw.one_of("Mul", "AddV2"), shape, shape[3:], weights=[1])
+
+
+def _reductions(draw: _Draw) -> Iterator[Op]:
+    for shape in draw.sizes(10):
+        yield _op("Softmax", shape)
+        yield _op(draw.one_of("Mean", "Sum"), shape, _ints(1))
+    for _ in range(16):
+        yield _op("Mean", draw.image(), _ints(1, 2))
+        for op_type in ("MaxPool", "AvgPool"):
+            window, stride = draw.one_of((2, 2), (3, 2), (3, 1))
+            sizes = {"ksize": (1, window, window, 1), "strides": (1, stride, stride, 1)}
+            yield _op(op_type, draw.image(1_200_000), padding=draw.one_of("SAME", "VALID"), **sizes)
+
+
+def _copies(draw: _Draw) -> Iterator[Op]:
+    for index in range(20):
+        shape = draw.image(1_200_000) if index > 2 else (1, draw.size(64, 320), draw.size(64, 320), 3)
+        yield _op("Pad", shape, _ints((0, 0), (draw.one_of(0, 1), 1), (draw.one_of(0, 1), 1), (0, 0)))
+        *grid, channels = draw.image()
+        parts = [(*grid, draw.size(4, channels)) for _ in range(draw.one_of(2, 2, 3, 4))]
+        yield _op("ConcatV2", *parts, np.array(3, np.int32))
+    for _ in range(10):
+        batch, height, width, channels = shape = draw.image(1_200_000)
+        yield _op("Transpose", shape, _ints(0, 2, 1, 3))
+        yield _op("Transpose", shape, _ints(*draw.one_of((0, 3, 1, 2), (0, 1, 3, 2))))
+        yield _op("Slice", shape, _ints(0, 1, 1, 0), _ints(batch, height - 1, width - 1, channels))
+        yield _op("StridedSlice", shape, _ints(0, 0, 0, 0), _ints(*shape), _ints(1, 2, 2, 1))
+        indices = draw.random.integers(0, height * width, draw.size(8, 512), np.int32)
+        yield _op("GatherV2", (height * width, channels), indices, np.array(0, np.int32), weights=[0])
+    for _ in range(6):
+        batch, height, width, channels = shape = draw.image(300_000)
+        yield _op("ResizeBilinear", shape, _ints(2 * height, 2 * width), half_pixel_centers=True)
+        yield _op("ResizeNearestNeighbor", shape, _ints(2 * height, 2 * width), half_pixel_centers=True)
+        yield _op("Tile", shape, _ints(1, draw.one_of(2, 3), 2, 1))
+        yield _op("Fill", _ints(*draw.image()), np.array(1, np.float32))
