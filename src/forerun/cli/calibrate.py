@@ -51,11 +51,12 @@ def calibrate(
         )
         for count, fit in made.threads.items()
     ]
-    use = f"use it with --costs {path}" if output else "predict now uses it"
+    use = "Give it to predict with --costs." if output else "From now on, predict uses it."
     show(
         literal(f"{made.runtime} {made.runtime_version} on {made.processor}, {made.cores} cores"),
         table(("threads", "kernel classes", "probes", "median miss", "noise"), rows, left=()),
-        literal(f"Saved to {path}; {use}."),
+        literal(f"Saved as {path}"),
+        literal(use),
     )
 
 

@@ -46,7 +46,8 @@ class CalibratedCosts(CostModel):
         if calibration.revision != self._calibrator.revision:
             raise InputError("it was made by another version of forerun; run `forerun calibrate` again")
         self._chosen, self._probe = chosen, probe
-        self._made_here = (calibration.processor, calibration.cores) == (processor_name(), core_count())
+        self._cores = core_count()
+        self._made_here = (calibration.processor, calibration.cores) == (processor_name(), self._cores)
         self._model_bytes: int | None = None
         self._curves: dict[int, Curves] = {}
         self._alone: dict[int, dict[Op, float]] = {}
@@ -140,7 +141,7 @@ class CalibratedCosts(CostModel):
         """All the cores of this machine mean all those of the calibrated one, if that is another."""
         made = self.calibration
         carried = self._chosen and not self._made_here and device.like == LOCAL
-        if device.threads is None or (carried and device.threads == core_count() not in made.threads):
+        if device.threads is None or (carried and device.threads == self._cores not in made.threads):
             return max(made.threads)
         return device.threads
 

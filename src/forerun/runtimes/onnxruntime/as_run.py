@@ -21,15 +21,17 @@ STARTS_RUN = "starts the run"
 """An attribute of the first op, which bears the cost of the call."""
 
 
-def as_run(workload: Workload, provider: str | None = None, *, blocked: bool = True) -> Workload:
+def as_run(
+    workload: Workload, provider: str | None = None, *, blocked: bool = True, model: OnnxModel | None = None
+) -> Workload:
     """Folded, fused and in the runtime's order, with the names that its profiler gives the nodes.
 
     Each node has the layer and the device of the costliest of its `origins`. If the runtime cannot load
-    the model, the workload comes back as it is, with a warning.
+    the model, the workload comes back as it is, with a warning. `model` is the runtime's rewriting, if known.
     """
     try:
         writer = Writer(workload)
-        model = read(optimized(workload, writer, provider, blocked))
+        model = model or read(optimized(workload, writer, provider, blocked))
         bound = bind_like(model, workload)
     except InputError as error:
         warning = f"{error}; the graph is taken as written, without the runtime's fusions, so times are rough"

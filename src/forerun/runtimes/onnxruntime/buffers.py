@@ -13,8 +13,29 @@ from forerun.graph.work import Attention, Convolution, Recurrent, View
 
 # The kernels that may write their result over their first input.
 _IN_PLACE = frozenset(
-    """Relu LeakyRelu Elu Selu Celu Sigmoid HardSigmoid Softplus Softsign Tanh ThresholdedRelu Clip Shrink
-    ParametricSoftplus ScaledTanh QuickGelu Cast ScatterND ScatterElements Scatter TensorScatter""".split()
+    [
+        "Relu",
+        "LeakyRelu",
+        "Elu",
+        "Selu",
+        "Celu",
+        "Sigmoid",
+        "HardSigmoid",
+        "Softplus",
+        "Softsign",
+        "Tanh",
+        "ThresholdedRelu",
+        "Clip",
+        "Shrink",
+        "ParametricSoftplus",
+        "ScaledTanh",
+        "QuickGelu",
+        "Cast",
+        "ScatterND",
+        "ScatterElements",
+        "Scatter",
+        "TensorScatter",
+    ]
 )
 _RESIDUAL = 3
 _FLOAT = 4

@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
+
+import psutil
 
 from forerun.errors import InputError
 from forerun.graph.builder import GraphBuilder
@@ -13,6 +15,8 @@ from forerun.runtimes.child import Child
 from forerun.runtimes.onnxruntime import buffers, kernels
 from forerun.runtimes.onnxruntime.as_run import as_run
 from forerun.runtimes.onnxruntime.optimized import runtime_version
+
+_BYTES_PER_THREAD_COUNT = 2 << 30
 
 
 class OnnxRuntimeCalibrator(Calibrator):
@@ -26,8 +30,16 @@ class OnnxRuntimeCalibrator(Calibrator):
     def time_probes(
         self, threads: Sequence[int], seconds: float, on_progress: Callable[[float], object]
     ) -> dict[int, Timings]:
-        with Child("calibrating", timeout_s=1800 + seconds, on_progress=on_progress) as child:
-            return child.call(_time_probes, threads, seconds)
+        """Thread counts that do not fit in memory together are timed one after another."""
+        together = max(psutil.virtual_memory().available // _BYTES_PER_THREAD_COUNT, 1)
+        timings: dict[int, Timings] = {}
+        for first in range(0, len(threads), together):
+            group = threads[first : first + together]
+            before, part = first / len(threads), len(group) / len(threads)
+            with Child("calibrating", timeout_s=1800 + seconds) as child:
+                child.on_progress = partial(_report, on_progress, before, part)
+                timings |= child.call(_time_probes, group, seconds * part)
+        return timings
 
     def kernels(self, op: Op) -> Sequence[Kernel] | None:
         return kernels.kernels(op)
@@ -53,6 +65,10 @@ class OnnxRuntimeCalibrator(Calibrator):
 
     def overheads(self, persistent_bytes: int, live_bytes: int) -> dict[str, int]:
         return buffers.overheads(persistent_bytes, live_bytes)
+
+
+def _report(on_progress: Callable[[float], object], before: float, part: float, done: float) -> None:
+    on_progress(before + part * done)
 
 
 @cache

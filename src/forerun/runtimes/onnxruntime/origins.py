@@ -47,7 +47,7 @@ class _Tracer:
         self._follow(rewritten)
         folded = self._folded()
         for node in reversed(self._written):
-            if node.name not in self._owner and node.name not in folded:
+            if node.name not in self._owner and node.name not in folded and not is_stored(node):
                 readers = (reader.name for tensor in node.outputs for reader in self._readers[tensor])
                 if owner := next(filter(None, map(self._owner.get, readers)), None):
                     self._owner[node.name] = owner

@@ -63,11 +63,7 @@ def guess(op: Op) -> list[Kernel]:
     found = []
     for work in pieces(op.work):
         if isinstance(work, Attention):
-            batch = work.batch * work.heads
-            found += [
-                products.computed(MatrixProduct(work.queries, work.keys, work.head_size, batch), True),
-                products.computed(MatrixProduct(work.queries, work.value_size, work.keys, batch), False),
-            ]
+            found.append(products.attention(work))
         elif isinstance(work, Convolution):
             found.append(convolution.unfolded(work))
         elif isinstance(work, MatrixProduct):
@@ -75,4 +71,5 @@ def guess(op: Op) -> list[Kernel]:
         elif isinstance(work, Matrix):
             found.append(products.packed(MatrixProduct(16, 256, work.matrix_flops // (2 * 16 * 256))))
     copied = streaming("Concat", 0 if found else op.bytes // 8)
-    return [*found, copied, streaming("Sigmoid", op.work.vector_flops)]
+    rest = sum(work.vector_flops for work in pieces(op.work) if not isinstance(work, Attention))
+    return [*found, copied, streaming("Sigmoid", rest)]

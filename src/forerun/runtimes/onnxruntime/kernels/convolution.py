@@ -82,9 +82,10 @@ def _blocked(op: Op, work: Convolution) -> Kernel:
         "bytes of a large input": inputs * sets * ramp(plane * min(depth, 128), _CORE_CACHE),
         "bytes of a huge input": inputs * sets * ramp(inputs / images, 32 * _CORE_CACHE),
     }
+    # Channel blocks lie a plane apart, so on some sizes they crowd into a few sets of the cache.
+    terms["bytes aliased"] = multiply_adds * (plane % 128 == 0) * ramp(depth, 64)
     if pointwise:
-        # Channel blocks lie a plane apart, so on some sizes they crowd into a few sets of the cache.
-        terms["bytes aliased"] = multiply_adds * (plane % 128 == 0) * ramp(depth, 64)
+        terms["bytes aliased twice"] = terms["bytes aliased"] * (plane % 1024 == 0)
         terms["partial sums"] = op.outputs[0].size * pieces_of(depth, 128)
         return Kernel("blocked pointwise convolution", terms)
     terms["partial sums"] = op.outputs[0].size * depth
@@ -157,6 +158,7 @@ def _quantized(op: Op) -> Kernel | None:
     columns = windows * work.groups * depth * taps
     terms["multiply-adds"] = columns * pieces_of(filters, 16) * 16
     terms["columns" if taps > 1 else "left"] = columns
+    terms["bytes of few channels"] = columns * (depth < 8)
     return Kernel(name, terms)
 
 

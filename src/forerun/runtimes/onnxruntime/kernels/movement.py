@@ -1,6 +1,6 @@
 """Ops that only move memory. Their time follows the bytes, and the number of separate runs that they copy."""
 
-from math import prod
+from math import gcd, prod
 
 from forerun.graph.op import Op
 from forerun.graph.tensor import BITS
@@ -106,17 +106,12 @@ def _transpose(op: Op) -> Kernel:
     name = "Transpose of one axis" if single else "Transpose"
     if block > 1:
         return streaming(f"{name}, in blocks", _words(op), blocks=x.size / block)
-    # Reads go down columns. A stride of many whole pages maps them all to the same sets of the cache.
-    stride = (
-        prod(dims[first + 1 : end])
-        if inwards
-        else prod(dims[perm[-1] + 1 :])
-        if not single
-        else dims[end - 1]
+    stride = prod(
+        dims[first + 1 : end] if inwards else dims[end - 1 : end] if single else dims[perm[-1] + 1 :]
     )
+    # Reads go down columns. The rounder their stride, the fewer sets of a cache they are spread over.
     plane = prod(dims[first:end])
-    strided = {
-        "bytes aliased": x.size * (stride % 256 == 0),
-        "bytes far apart": x.size * ramp(plane, 1 << 17),
-    }
+    column = (plane / stride if single else dims[perm[-1]]) * max(gcd(stride, 1024), 16)
+    strided = {f"bytes past {knee}": x.size * ramp(column, knee) for knee in (1 << 13, 1 << 17)}
+    strided["bytes far apart"] = x.size * ramp(plane, 1 << 17)
     return streaming(f"{name}, {BITS[x.dtype]}-bit", x.size, **strided)

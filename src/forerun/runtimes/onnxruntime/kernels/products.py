@@ -4,10 +4,11 @@ MLAS multiplies panels of the right side, 16 columns wide, by a few rows of the 
 right side is laid out in panels on loading; a computed one on each run.
 """
 
+from forerun.formats.onnx.rules.common import MICROSOFT
 from forerun.graph.op import Op
-from forerun.graph.work import MatrixProduct, Recurrent
+from forerun.graph.work import Attention, MatrixProduct, Recurrent, pieces
 from forerun.runtimes.calibration.calibrator import Kernel, segments
-from forerun.runtimes.onnxruntime.kernels.table import pieces_of, ramp, rule, streaming
+from forerun.runtimes.onnxruntime.kernels.table import KNEES, pieces_of, ramp, rule, streaming
 
 _PANEL, _ROWS = 16, 6
 _STRIDE_N, _STRIDE_K = 128, 256
@@ -95,6 +96,27 @@ def _packed_product(op: Op) -> Kernel | None:
         terms |= {"multiply-adds": work.m * weights, "blocks by rows": work.m * terms["blocks"]}
     name = f"product by {op.attribute('bits', 4)}-bit weights in {units}"
     return Kernel(name if work.m > 1 else f"{name}, one row", terms)
+
+
+def attention(work: Attention, op_type: str = "MultiHeadAttention") -> Kernel:
+    scores = work.batch * work.heads * work.queries * work.keys
+    terms = {"multiply-adds": scores * (work.head_size + work.value_size), "scores": scores}
+    cached = work.batch * work.kv_heads * work.keys * (work.head_size + work.value_size)
+    if work.queries == 1:
+        return Kernel(f"{op_type}, one query", terms | segments("cache", cached, KNEES[1:]))
+    queries = work.batch * work.heads * work.queries * work.head_size
+    return Kernel(
+        op_type, terms | {"queries": queries, "bytes of many scores": scores * ramp(scores, 1 << 18)}
+    )
+
+
+@rule("Attention", "MultiHeadAttention", "GroupQueryAttention")
+def _attention(op: Op) -> list[Kernel] | None:
+    *projections, work = pieces(op.work)
+    if op.domain != MICROSOFT or not isinstance(work, Attention) or work.dtype != "float32":
+        return None
+    wide = [part for part in projections if isinstance(part, MatrixProduct) and part.k > _PANEL]
+    return [attention(work, op.type), *(packed(part, bias=True) for part in wide)]
 
 
 @rule("LSTM", "GRU", "RNN")

@@ -11,8 +11,38 @@ from forerun.runtimes.calibration.calibrator import Kernel
 from forerun.runtimes.onnxruntime.buffers import broadcast_dims
 from forerun.runtimes.onnxruntime.kernels.table import rule, streaming, typed
 
-UNARY = """Relu LeakyRelu Clip Sigmoid HardSigmoid Tanh Erf Exp Log Sqrt Reciprocal Neg Abs Sin Cos Floor Ceil Round
-    Softplus Elu Selu Softsign IsNaN IsInf Sign Not Gelu BiasGelu FastGelu QuickGelu""".split()
+UNARY = [
+    "Relu",
+    "LeakyRelu",
+    "Clip",
+    "Sigmoid",
+    "HardSigmoid",
+    "Tanh",
+    "Erf",
+    "Exp",
+    "Log",
+    "Sqrt",
+    "Reciprocal",
+    "Neg",
+    "Abs",
+    "Sin",
+    "Cos",
+    "Floor",
+    "Ceil",
+    "Round",
+    "Softplus",
+    "Elu",
+    "Selu",
+    "Softsign",
+    "IsNaN",
+    "IsInf",
+    "Sign",
+    "Not",
+    "Gelu",
+    "BiasGelu",
+    "FastGelu",
+    "QuickGelu",
+]
 # Ops that run the same loop share a class.
 _BINARY = {
     **dict.fromkeys(("Add", "Sub", "Mul"), "arithmetic"),
@@ -27,6 +57,8 @@ _BINARY = {
 def _unary(op: Op) -> Kernel:
     x = op.input(0)
     name = "FastGelu" if op.attribute("approximate") == "tanh" else op.type
+    if op.type == "QuickGelu" and op.attribute("alpha") == 1:
+        name = "Swish"
     if op.type in ("BiasGelu", "FastGelu") and op.optional_input(1):
         return streaming(typed(f"{name} with bias", x.dtype), x.size, rows=x.size / x.dims[-1])
     return streaming(typed(name, x.dtype), x.size)
@@ -97,6 +129,8 @@ def _cast(op: Op) -> Kernel:
 @rule("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "QLinearSigmoid", "QLinearLeakyRelu")
 def _quantization(op: Op) -> Kernel | None:
     narrow = min(BITS[op.input(0).dtype], BITS[op.outputs[0].dtype])
+    if op.input(0).dtype == "int32":
+        return streaming(typed(op.type, "int32"), op.input(0).size)
     if narrow != 8 or op.attribute("block_size"):
         return None
     x, name = op.input(0), "8-bit look-up" if op.type.startswith("QLinear") else op.type
@@ -147,6 +181,16 @@ def _reduction(op: Op) -> Kernel:
     return streaming(typed(f"{name}, {pattern}", x.dtype), x.size, outputs=y.size)
 
 
+@rule("RotaryEmbedding", "EmbedLayerNormalization", "GridSample")
+def _by_output(op: Op) -> Kernel | None:
+    y = op.outputs[0]
+    return (
+        streaming(typed(op.type, y.dtype), y.size)
+        if op.attribute("mode", "linear").endswith("linear")
+        else None
+    )
+
+
 @rule("CumSum")
 def _cumulative(op: Op) -> Kernel:
     x = op.input(0)
@@ -164,6 +208,8 @@ def _top(op: Op) -> Kernel:
 @rule("Resize", "Upsample")
 def _resize(op: Op) -> Kernel | None:
     x, y, mode = op.input(0), op.outputs[0], op.attribute("mode", "nearest")
+    if x.dims == y.dims:
+        return streaming("Concat", y.bytes / 4)
     if op.attribute("antialias") or x.dtype != "float32":
         return None
     if op.domain == BLOCKED:

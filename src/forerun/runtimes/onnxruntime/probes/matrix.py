@@ -187,6 +187,7 @@ def _convolve(bench: Bench, draw: Draw, layer: _Layer, residual: bool = False) -
 
 
 @recipe(70, 3e5, 2.5e8, "pointwise")
+@recipe(12, 3e7, 5e8, "pointwise")
 @recipe(60, 2e6, 5e8, "window")
 @recipe(12, 2e6, 1e8, "grouped")
 @recipe(24, 2e6, 2e8, "first")
@@ -229,7 +230,7 @@ def _transposed(bench: Bench, draw: Draw, rank: int) -> None:
 _SIGNS = ("int8", "uint8")
 
 
-@recipe(9, 1e6, 1.5e8, *((kind, right) for kind in ("pointwise", "window") for right in _SIGNS))
+@recipe(12, 1e6, 2e8, *((kind, right) for kind in ("pointwise", "window") for right in _SIGNS))
 @recipe(4, 3e6, 1e8, *(("first", right) for right in _SIGNS))
 @recipe(9, 1e5, 1e7, *(("depthwise", right) for right in _SIGNS))
 def _quantized_convolution(bench: Bench, draw: Draw, variant: tuple[str, str]) -> None:

@@ -83,6 +83,14 @@ def _transpose(bench: Bench, draw: Draw, order: tuple[int, ...]) -> None:
     bench.add("Transpose", bench.fresh(first, max(draw.rest(first, third, last), 2), third, last), perm=order)
 
 
+@recipe(16, 3e4, 1e6)
+def _transpose_round(bench: Bench, draw: Draw) -> None:
+    """Between an image's two layouts, with sides that are powers of two."""
+    channels = 1 << draw.between(5, 9)
+    shape = channels, 1 << draw.rest(channels).bit_length()
+    bench.add("Transpose", bench.fresh(*draw.choice(shape, shape[::-1])))
+
+
 @recipe(*SLOW)
 def _transpose_indices(bench: Bench, draw: Draw) -> None:
     bench.add("Transpose", bench.fresh(*draw.rows(2), dtype="int64"))

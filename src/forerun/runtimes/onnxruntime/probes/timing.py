@@ -15,7 +15,7 @@ from forerun.runtimes.child import progress
 from forerun.runtimes.onnxruntime.as_run import running
 from forerun.runtimes.onnxruntime.kernels import COLD, RUN_CALL, SMALL_OP, is_small
 from forerun.runtimes.onnxruntime.optimized import save_rewritten
-from forerun.runtimes.onnxruntime.probes import matrix, movement, vector  # noqa: F401 (they enter recipes)
+from forerun.runtimes.onnxruntime.probes import attention, matrix, movement, vector  # noqa: F401 (they enter recipes)
 from forerun.runtimes.onnxruntime.probes.bench import HARNESS, Bench
 from forerun.runtimes.onnxruntime.probes.draws import RECIPES, Draw
 from forerun.runtimes.onnxruntime.session import end_profiling, open_session, session_options
@@ -97,10 +97,12 @@ class _Unprofiled:
         each_ns = np.maximum(np.median(layers - empty, axis=1) / _LAYERS - np.median(small_ns), 1)
         shares = np.minimum.accumulate((each_ns / each_ns[-1])[::-1])[::-1]
         cached = [(4 * _LAYER**2 * n, float(share)) for n, share in zip(_LAYERS, shares, strict=True)]
-        return np.transpose([small_ns, cold_ns, empty]).tolist(), cached
+        return np.transpose(
+            [small_ns, cold_ns, np.maximum(empty - _HARNESS_OPS * small_ns, 1)]
+        ).tolist(), cached
 
 
-_OPS_PER_ROUND = 6
+_OPS_PER_ROUND, _HARNESS_OPS = 6, 3
 
 
 def _shape_arithmetic(bench: Bench, x: str, rounds: int) -> str:

@@ -46,6 +46,17 @@ def _gelu(bench: Bench, draw: Draw, variant: tuple[str, int]) -> None:
     bench.add(op_type, bench.fresh(*shape), *[bench.weight(shape[-1])] * biases, domain=MICROSOFT)
 
 
+@recipe(12, 4e3, 2.5e6)
+def _swish(bench: Bench, draw: Draw) -> None:
+    bench.add("QuickGelu", bench.fresh(*draw.rows(256)), domain=MICROSOFT, alpha=1.0)
+
+
+@recipe(5, 2e3, 1e5)
+def _grid_sample(bench: Bench, draw: Draw) -> None:
+    shape = draw.image()
+    bench.add("GridSample", bench.fresh(*shape), bench.fresh(1, *shape[2:], 2))
+
+
 @recipe(*SLOW, ("Not", "bool"), ("Neg", "int64"), ("Abs", "int64"), ("NonZero", "bool"))
 def _typed_unary(bench: Bench, draw: Draw, variant: tuple[str, str]) -> None:
     bench.add(variant[0], bench.fresh(*draw.rows(), dtype=variant[1]))
@@ -106,6 +117,7 @@ def _cast(bench: Bench, draw: Draw, variant: tuple[str, int]) -> None:
 @recipe(
     *OCCASIONAL, "QuantizeLinear", "DequantizeLinear", "by axis", "DynamicQuantizeLinear", "QLinearSigmoid"
 )
+@recipe(*SLOW, "sums")
 def _quantize(bench: Bench, draw: Draw, kind: str) -> None:
     shape, span = draw.rows(), quantization(bench, "uint8")
     x = bench.fresh(*shape, dtype="float32" if "Quantize" in kind else "uint8")
@@ -116,6 +128,10 @@ def _quantize(bench: Bench, draw: Draw, kind: str) -> None:
     elif kind == "by axis":
         axis = draw.choice(0, 0, 1)
         bench.add("DequantizeLinear", x, bench.weight(shape[axis]), axis=axis)
+    elif kind == "QuantizeLinear":  # it would be moved ahead of the slice that feeds it
+        bench.add(kind, bench.add("Abs", x), *span)
+    elif kind == "sums":
+        bench.add("DequantizeLinear", bench.fresh(*shape, dtype="int32"), span[0])
     else:
         bench.add(kind, x, *span)
 
@@ -156,7 +172,7 @@ def _local_response_norm(bench: Bench, draw: Draw) -> None:
     bench.add("LRN", bench.fresh(*draw.image()), size=5)
 
 
-@recipe(10, 2e3, 3e6, ("ReduceMean", 2), ("ReduceMean", 1))
+@recipe(10, 2e3, 3e6, ("ReduceMean", 2), ("ReduceMean", 1), ("ReduceSum", 2))
 @recipe(6, 2e3, 4e5, *((op_type, axis) for op_type in ("ReduceMax", "ReduceL2", "ArgMax") for axis in (1, 2)))
 def _reduction(bench: Bench, draw: Draw, variant: tuple[str, int]) -> None:
     (op_type, axis), batch = variant, draw.choice(1, 1, 4)

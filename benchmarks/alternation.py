@@ -1,0 +1,47 @@
+"""Time a calibration's probes and whole models in turn, so that a slow spell falls on both alike."""
+
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import onnxruntime
+
+from forerun.runtimes.calibration.calibrator import Timings
+from forerun.runtimes.onnxruntime.probes.timing import Probes
+
+Run = tuple[Path, Mapping[str, np.ndarray]]
+
+_TURN_NS = 40_000_000
+
+
+def plain_session(path: Path, threads: int) -> onnxruntime.InferenceSession:
+    """The runtime's defaults, but for idle threads: they would spin on while the next session runs."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def turn_ns(session: onnxruntime.InferenceSession, inputs: Mapping[str, np.ndarray]) -> float:
+    """The time of a run that follows others of the same model. A long run needs none before it."""
+    times_ns: list[int] = []
+    while sum(times_ns) < _TURN_NS or (len(times_ns) < 2 and sum(times_ns) < 2 * _TURN_NS):
+        start_ns = time.perf_counter_ns()
+        session.run(None, inputs)
+        times_ns.append(time.perf_counter_ns() - start_ns)
+    return median(times_ns[len(times_ns) // 2 :])
+
+
+def alternate(runs: Sequence[Run], threads: int, rounds: int) -> tuple[Timings, np.ndarray]:
+    """The probes' timings, and the models' by [round, run]."""
+    probes = Probes([threads])
+    sessions = {path: plain_session(path, threads) for path in dict.fromkeys(path for path, _ in runs)}
+    for path, inputs in [*runs, *runs]:  # the second run is the first that uses the planned memory
+        sessions[path].run(None, inputs)
+    truth_ns = []
+    for _ in range(rounds):
+        probes.run()
+        truth_ns.append([turn_ns(sessions[path], inputs) for path, inputs in runs])
+    return probes.timings()[threads], np.array(truth_ns)

@@ -1,0 +1,43 @@
+import json
+import shutil
+
+import pytest
+
+import forerun
+from forerun import files
+from forerun.api.calibrating import calibrate
+
+
+@pytest.fixture(scope="session")
+def calibrated(tmp_path_factory):
+    """The file of one real calibration, as short as one can be."""
+    path = tmp_path_factory.mktemp("calibration") / "made.json"
+    calibrate(threads=1, output=path, seconds=1)
+    return path
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """One without calibrations or graphs. It keeps the machine's rates, which take seconds to probe."""
+    forerun.load_cluster("local")
+    (tmp_path / "home").mkdir()
+    shutil.copy(files.home() / "local.json", tmp_path / "home")
+    monkeypatch.setenv("FORERUN_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def altered(calibrated, tmp_path):
+    """A copy of the calibration from a quiet machine, with other fields."""
+
+    def save(name="altered.json", **fields):
+        document = json.loads(calibrated.read_bytes())
+        document["threads"]["1"]["noise"] = 0.02
+        for curve in document["threads"]["1"]["curves"].values():
+            curve["error"] = 0.05
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(document | fields))
+        return path
+
+    return save
