@@ -197,9 +197,9 @@ def main() -> int:
     for name, schedule in instances.known(flags.folder, "best_solutions.json.gz", "makespan").items():
         if name in cases and abs(cases[name].makespan(schedule) / known[name]["best"] - 1) > _ROUNDING:
             sys.exit(f"the best known schedule of {name} does not score its published value")
-    peers = saga_heft(flags.saga, {name: case for name, case in cases.items() if len(case.costs) < 5000})
     for count in (30, 300):
         instances.warm_up(random_instance(count).problem())
+    peers = saga_heft(flags.saga, {name: case for name, case in cases.items() if len(case.costs) < 5000})
     columns = (*_COLUMNS, "heft_ms", "saga_ms") if flags.scale else _COLUMNS
     instances.show_heading(columns, flags.json)
     misses = 0

@@ -64,7 +64,7 @@ def _cluster(dice, count, plain, nodes):
 
 
 def random_problem(seed, goal, nodes, devices, *, plain=False, contiguous=False):
-    """`plain` leaves out memory limits, slots, blocking, contention, missing links and Grappler's conventions."""
+    """`plain` leaves out limits, slots, blocking, contention, missing links and Grappler's conventions."""
     dice = random.Random(seed)
     cluster, alike = _cluster(dice, devices, plain, nodes)
     builder, tensors = GraphBuilder("test"), []

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from forerun.errors import InputError
-from forerun.graph.workload import Workload
 from forerun.formats.tasks import task_graph
+from forerun.graph.workload import Workload
 from forerun.hardware.cluster import Cluster, Device, Link
 from forerun.optimizers.search import Budget, NoFitError, Problem, Rules, solve
 from forerun.optimizers.search.latency.bounds import makespan_bound

@@ -2,7 +2,8 @@
 
 The budget is cut into cycles. In each, every chain starts from the best plan so far at a heat of its own
 and cools; then their results are judged in a fixed order. No one heat suits all graphs, so early cycles
-are short and try them all, and later ones are long and favour those that gained.
+are short and try them all, and later ones are long and favour those that gained. After a cycle
+without gain, the hot ones are favoured.
 """
 
 from collections.abc import Callable
@@ -87,7 +88,7 @@ def anneal(tracker: Tracker, new_chain: Callable[[Dice], Chain], share: float, *
                 break
             if tracker.spent >= until:
                 continue
-            odds = gains + gains.sum() / 20 if gains.any() else np.ones(len(HEATS))
+            odds = gains + gains.sum() / 20 if gains.any() else np.array(HEATS) ** 0.4
             picks = [
                 turn if turn < len(HEATS) else int(tracker.random.choice(len(HEATS), p=odds / odds.sum()))
                 for turn in range(tried, tried + count)
@@ -95,7 +96,7 @@ def anneal(tracker: Tracker, new_chain: Callable[[Dice], Chain], share: float, *
             tried += count
             before = tracker.best.score
             _cycle(tracker, pool, runners, [HEATS[pick] for pick in picks], until, exact)
-            gains /= 2
+            gains *= 0.5 if min(runner.chain.value for runner in runners) < before.value else 0.0
             for index in sorted(range(count), key=lambda index: runners[index].chain.value):
                 chain = runners[index].chain
                 claimed.append(chain.value)

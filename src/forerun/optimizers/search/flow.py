@@ -22,7 +22,7 @@ class _Arcs(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """On a huge network the search gives up. The size is then too low, never too high, and there is no side."""
+    """On a huge network the search gives up: the size is then too low, and there is no side."""
 
     size: int
     source_side: Flags | None

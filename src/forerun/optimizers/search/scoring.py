@@ -28,6 +28,8 @@ class Score(NamedTuple):
 
 
 def score(space: Space, placement: Indices, order: Int64s) -> Score:
+    if not space.allowed[np.arange(space.nodes), placement].all():
+        return Score(MOST_NS, 0, MOST_NS)
     faults = unlinked_edges(space, placement) + (space.contiguous and line_of(space, placement) is None)
     if faults:
         return Score(faults, 0, MOST_NS)

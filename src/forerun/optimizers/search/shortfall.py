@@ -12,7 +12,7 @@ from forerun.units import format_bytes
 
 def check_room(space: Space) -> None:
     """Refuse at once what no search could fit."""
-    names, capacity = space.program.cluster.names, np.maximum(space.capacity, 0)
+    names, capacity = space.program.cluster.names, space.capacity
     usable = space.allowed.any(axis=0)
     weights, step = int(space.program.residents.bytes.sum()), int(space.step_bytes.max())
     room = sum(capacity[usable].tolist())
@@ -60,4 +60,4 @@ def _parts(weights: int, activations: int) -> str:
 
 
 def _short(needed: int, room: int) -> str:
-    return f"{format_bytes(max(room, 0))}: short by {format_bytes(needed - room)}"
+    return f"{format_bytes(room)}: short by {format_bytes(needed - room)}"

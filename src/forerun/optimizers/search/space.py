@@ -22,7 +22,8 @@ class Space:
             raise InputError(f'unknown goal "{problem.goal}"{suggest(problem.goal, GOALS)}')
         self.problem, self.goal, self.rules = problem, problem.goal, problem.rules
         self.program = program = problem.program
-        self.wiring, self.machine = wiring, _ = program.wiring, program.machine
+        self.wiring = wiring = program.wiring
+        self.machine = program.machine
         self.nodes, self.devices = program.duration_ns.shape
         self.contiguous = problem.contiguous and problem.goal == "throughput"
         self.unit = _units(problem.groups, self.nodes)
@@ -41,15 +42,15 @@ class Space:
                 NO_LIMIT if device.memory is None else min(device.memory - device.reserved, NO_LIMIT)
                 for device in program.cluster.devices
             ]
-        )
+        ).clip(0)
         self.allowed = self._allowed()
+        if self.tight and self.goal != "memory":
+            fitting = self.allowed & (self.unit_bytes[self.unit, None] <= self.capacity)
+            self.allowed = np.where(fitting.any(axis=1, keepdims=True), fitting, self.allowed)
         self.placement = self._start()
         self.order = np.arange(self.nodes) if problem.order is None else np.array(problem.order, np.int64)
         if self.goal == "memory":
             self.allowed = self.placement[:, None] == np.arange(self.devices)
-        elif self.tight:
-            fitting = self.allowed & (self.unit_bytes[self.unit, None] <= self.capacity)
-            self.allowed = np.where(fitting.any(axis=1, keepdims=True), fitting, self.allowed)
 
     def _allowed(self) -> Flags:
         able: Flags = self.program.duration_ns >= 0

@@ -18,7 +18,6 @@ from forerun.optimizers.search.tracker import Tracker
 
 _PASSES_PER_RANKING = 12
 _TURN_EDGES = 20_000
-BF = 0.1
 
 
 def shorten(tracker: Tracker) -> None:
@@ -32,7 +31,7 @@ def shorten(tracker: Tracker) -> None:
     if not tracker.open:
         return
     tasks = timed_tasks(space)
-    _pass_back_and_forth(tracker, tasks, BF)
+    _pass_back_and_forth(tracker, tasks, 0.1)
     if is_small(space):
         _improve(tracker, tasks, 0.2)
         if can_prove(tracker):

@@ -30,8 +30,7 @@ from forerun.schedule.machine import MOST_NS
 
 _FREE_BEFORE, _FREE, _ONWARD, _NEXT = range(4)
 _SWEEP_STEPS = 400_000
-NARROWEST = 16
-PULL = 0.0
+_NARROWEST, _WIDEST = 16, 2048
 
 
 class _Paths(NamedTuple):
@@ -70,7 +69,7 @@ class WindowChain:
 
     def restart(self, plan: Plan) -> None:
         self.walk = new_walk(self.dice, plan.placement, self.tasks.restrict(plan.order))
-        self.value, self.fresh = MOST_NS, True
+        self.value = MOST_NS
 
     def run(self, moves: int, heat: float) -> int:
         self.value, made = _sweeps(
@@ -79,13 +78,9 @@ class WindowChain:
             self.walk,
             self.paths,
             self.value,
-            self.fresh,
             moves,
             heat * self.scale,
-            NARROWEST,
-            PULL,
         )
-        self.fresh = False
         return made
 
     def best(self) -> tuple[Integers, Integers]:
@@ -99,22 +94,18 @@ def _sweeps(
     walk: Walk,
     paths: _Paths,
     best_ns: int,
-    fresh: bool,
     moves: int,
     temperature: float,
-    narrowest: int,
-    pull: float,
 ) -> tuple[int, int]:
     """Whole sweeps, until so many moves are made. Returns the best makespan and the count of moves."""
     edges, count, made = choices.edges, len(walk.order), 0
+    fresh = best_ns == MOST_NS
     for place in range(count if fresh else 0):
         _reprice(times, edges, walk, paths, walk.order[place], count)
     while made < moves:
-        width = (
-            narrowest * any_scale(walk.dice, max(1, min(2 * count, 2048) // narrowest))
-            if below(walk.dice, 4) == 0
-            else narrowest + below(walk.dice, narrowest)
-        )
+        width = _NARROWEST + below(walk.dice, _NARROWEST)
+        if below(walk.dice, 4) == 0:
+            width = _NARROWEST * any_scale(walk.dice, max(1, min(2 * count, _WIDEST) // _NARROWEST))
         tries = max(2, min(4 * width, _SWEEP_STEPS // count, (moves - made) * width // count + width // 4))
         if fresh or below(walk.dice, 2):
             _sort_by_time(edges, walk, paths)
@@ -122,7 +113,7 @@ def _sweeps(
         low, high = 0, count if width >= count else 1 + below(walk.dice, width)
         while low < count:
             _enter(edges, walk, paths, low, high)
-            longest_ns, energy = _through(edges, walk, paths, low, high, np.inf, pull)
+            longest_ns = _through(edges, walk, paths, low, high, MOST_NS)
             for _ in range(tries):
                 if high - low == count and longest_ns < best_ns:
                     best_ns = longest_ns
@@ -133,16 +124,16 @@ def _sweeps(
                 moved = walk.last[MOVED]
                 for index in range(moved):
                     _reprice(times, edges, walk, paths, walk.moved[index], high)
-                limit = energy + tolerance(walk.dice, temperature)
-                trial_ns, trial = _through(edges, walk, paths, low, high, limit, pull)
-                if trial <= limit:
-                    longest_ns, energy = trial_ns, trial
+                limit_ns = longest_ns + int(tolerance(walk.dice, temperature))
+                trial_ns = _through(edges, walk, paths, low, high, limit_ns)
+                if trial_ns <= limit_ns:
+                    longest_ns = trial_ns
                     keep(walk)
                 else:
                     undo(walk)
                     for index in range(moved):
                         _reprice(times, edges, walk, paths, walk.moved[index], high)
-            _through(edges, walk, paths, low, high, np.inf, pull)
+            _through(edges, walk, paths, low, high, MOST_NS)
             for device in range(paths.device.shape[1]):
                 paths.device[_FREE_BEFORE, device] = paths.device[_FREE, device]
             low, high, made = high, min(high + width, count), made + tries
@@ -205,28 +196,24 @@ def _enter(edges: Edges, walk: Walk, paths: _Paths, low: int, high: int) -> None
 
 
 @inlined
-def _through(
-    edges: Edges, walk: Walk, paths: _Paths, low: int, high: int, limit: float, pull: float
-) -> tuple[int, float]:
-    """The longest path through the window, and the energy that is annealed. Gives up once over `limit`."""
+def _through(edges: Edges, walk: Walk, paths: _Paths, low: int, high: int, limit_ns: int) -> int:
+    """The longest path through the window. Gives up once that is over the limit."""
     state, longest_ns, devices = paths.device, 0, paths.device.shape[1]
     for device in range(devices):
         state[_FREE, device] = state[_FREE_BEFORE, device]
-    ends = 0.0
     for place in range(low, high):
-        node = np.uint32(walk.order[place])
+        node = np.uint32(walk.order[place])  # unsigned, to spare the test for a negative index
         device = np.uint32(walk.placement[node])
         start_ns = state[_FREE, device]
         for edge in range(np.uint32(edges.in_start[node]), np.uint32(edges.in_start[node + np.uint32(1)])):
             start_ns = max(start_ns, paths.end_ns[np.uint32(edges.source[edge])] + paths.delay_ns[edge])
         end_ns = paths.end_ns[node] = state[_FREE, device] = start_ns + paths.duration_ns[node]
         longest_ns = max(longest_ns, end_ns + max(paths.exit_ns[node], state[_ONWARD, device]))
-        ends += end_ns
-        if longest_ns > limit:
-            return longest_ns, np.inf
+        if longest_ns > limit_ns:
+            return longest_ns
     for device in range(devices):
         longest_ns = max(longest_ns, state[_FREE, device] + state[_ONWARD, device])
-    return longest_ns, longest_ns + pull * ends / (high - low)
+    return longest_ns
 
 
 @inlined
@@ -234,7 +221,7 @@ def _sort_by_time(edges: Edges, walk: Walk, paths: _Paths) -> None:
     """Make neighbours in the order neighbours in time, by a random blend of earliest and latest starts."""
     count = len(walk.order)
     _find_tails(edges, walk, paths)
-    _through(edges, walk, paths, 0, count, np.inf, 0.0)
+    _through(edges, walk, paths, 0, count, MOST_NS)
     early = below(walk.dice, 5)
     for place in range(count):
         node = walk.order[place]

@@ -59,7 +59,7 @@ class Cuts:
             tracker.prove(buffers.resident_bytes + self.least_bytes[node])
 
     def divide(self, tracker: Tracker, share: float) -> None:
-        """Give the hardest node its least cut and fix it there, then the highest step that is left, and so on."""
+        """Fix the hardest node at its least cut, then the highest step that is left, and so on."""
         order, fixed = tracker.best.order.copy(), np.zeros(self.end + 1, np.bool_)
         place = int(self.least_bytes[order].argmax())
         fixed[self.end] = True

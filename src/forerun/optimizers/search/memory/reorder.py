@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from forerun.compiled import Indices, Int64s, inlined, kernel
-from forerun.optimizers.search.arrays import Dice, Integers, any_scale, below, inverse, tolerance
+from forerun.optimizers.search.arrays import Dice, Integers, any_scale, below, tolerance
 from forerun.optimizers.search.memory.buffers import Buffers, last_uses, live_bytes
 from forerun.optimizers.search.tracker import Plan
 from forerun.schedule.machine import MOST_NS
 
 _BEST, _OVER, _STAMP = range(3)
 _LONGEST_STRETCH = 4096
-THRIFT = 0.05
+_THRIFT = 0.05
 
 
 class _State(NamedTuple):
@@ -50,14 +50,14 @@ class OrderChain:
             during=during,
             after=after,
             last_use=last_uses(buffers, order),
-            trial=inverse(order),
+            trial=np.empty_like(order),
             node_stamp=np.zeros(len(order), np.int64),
             buffer_stamp=np.zeros(len(buffers.size), np.int64),
         )
         self.value = int(during.max()) + buffers.resident_bytes
 
     def run(self, moves: int, heat: float) -> int:
-        _reorder(self.buffers, self.state, moves, heat * self.scale, THRIFT)
+        _reorder(self.buffers, self.state, moves, heat * self.scale)
         self.value = int(self.state.counts[_BEST]) + self.buffers.resident_bytes
         return moves
 
@@ -66,7 +66,7 @@ class OrderChain:
 
 
 @kernel
-def _reorder(buffers: Buffers, state: _State, moves: int, temperature: float, thrift: float) -> None:
+def _reorder(buffers: Buffers, state: _State, moves: int, temperature: float) -> None:
     counts, nodes = state.counts, len(state.order)
     for _ in range(moves):
         place, step = below(state.dice, nodes), 2 * below(state.dice, 2) - 1
@@ -74,9 +74,9 @@ def _reorder(buffers: Buffers, state: _State, moves: int, temperature: float, th
         if not _drag(buffers, state, place, goal, step):
             continue
         low, high = min(place, goal), max(place, goal)
-        if _replay(buffers, state, low, high, False, thrift) > tolerance(state.dice, temperature):
+        if _replay(buffers, state, low, high, False) > tolerance(state.dice, temperature):
             continue
-        _replay(buffers, state, low, high, True, thrift)
+        _replay(buffers, state, low, high, True)
         if counts[_OVER] == 0:
             counts[_BEST] = 0
             for place in range(nodes):
@@ -115,7 +115,7 @@ def _drag(buffers: Buffers, state: _State, place: int, goal: int, step: int) -> 
 
 
 @inlined
-def _replay(buffers: Buffers, state: _State, low: int, high: int, commit: bool, thrift: float) -> float:
+def _replay(buffers: Buffers, state: _State, low: int, high: int, commit: bool) -> float:
     """The change in energy if `trial` is taken, found by walking it from its end."""
     counts, uses = state.counts, buffers.of_node
     counts[_STAMP] += 1
@@ -129,7 +129,7 @@ def _replay(buffers: Buffers, state: _State, low: int, high: int, commit: bool, 
                 live += buffers.size[buffer]
                 if commit:
                     state.last_use[buffer] = place
-        change += max(live - aim, 0) - max(old - aim, 0) + thrift * (live - old)
+        change += max(live - aim, 0) - max(old - aim, 0) + _THRIFT * (live - old)
         if commit:
             counts[_OVER] += int(live > aim) - int(old > aim)
             state.order[place], state.during[place], state.after[place] = node, live, after

@@ -21,7 +21,7 @@ IDEALS, QUEUED, LIMIT, LAST_IDEAL, LAST_STATE = range(5)
 _BUSY, _IN, _OUT, _BARRED = range(4)
 _UNREACHED = 2**63 - 1
 _MOST_ENTRIES = 4_000_000
-_MOST_STAGES_FROM_ONE_IDEAL = 2_000_000
+_MOST_STEPS_FROM_ONE_IDEAL = 2_000_000
 
 
 class Stages(NamedTuple):
@@ -162,7 +162,7 @@ def _open(stages: Stages, table: Table, ideal: int) -> tuple[int, int, int]:
 
 @inlined
 def _extend(stages: Stages, table: Table, ideal: int, size: int) -> int:
-    """Walk all stages that can follow an ideal, each once. Returns their count, or -1 if there is no room.
+    """Walk all stages that can follow an ideal, each once. Returns the effort, or -1 if there is no room.
 
     A frame holds the place in `offered` of the block being tried, the end of the offer, and the most that
     one step of the stage needs. Blocks before that place are left out of all stages below the frame.
@@ -194,14 +194,14 @@ def _extend(stages: Stages, table: Table, ideal: int, size: int) -> int:
             can_wait = _within(stages.onward_ns[block], unused, table.counts[LIMIT])
             frames[depth, 0] = frames[depth, 0] + 1 if can_wait else frames[depth, 1]
             continue
-        depth, steps = depth + 1, steps + 1
+        depth, steps = depth + 1, steps + 1 + live * len(stages.slots) // 16
         frames[depth, 2] = max(frames[depth - 1, 2], stages.step_bytes[block])
         table.rests[depth] = table.rests[depth - 1] - stages.share_ns[block]
         grows = _enter(
             stages, table, ideal, live, key, size + depth, table.rests[depth], weight_bytes + frames[depth, 2]
         )
         frames[depth, 0], frames[depth, 1] = frames[depth - 1, 0] + 1 if grows else offered, offered
-        if table.counts[IDEALS] == len(table.members) or steps > _MOST_STAGES_FROM_ONE_IDEAL:
+        if table.counts[IDEALS] == len(table.members) or steps > _MOST_STEPS_FROM_ONE_IDEAL:
             return -1
     return steps
 

@@ -125,6 +125,8 @@ def split_along_order(tracker: Tracker, blocks: Blocks, *, shuffled: bool = Fals
     blocks = coarsened(
         blocks, max(space.devices, min(1024, math.isqrt(8 * _ORDER_STEPS // fleet.next_state.size)))
     )
+    if blocks.count > _MOST_EXACT_BLOCKS:  # neighbours that differ in where they may run stay apart
+        return
     stages = _costing(blocks, fleet, one_order=True, hopeful=False)
     limit_ns = int(stages.share_ns.sum() * 1.25) + 1
     for _ in range(_REFITS):
