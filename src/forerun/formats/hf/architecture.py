@@ -179,12 +179,15 @@ def cache_tensors(cache: Any, prefix: str = "cache") -> dict[str, Any]:
 
 
 def loss_of(model: Any, inputs: Mapping[str, Any]) -> Any:
-    """A language model's own loss. For others, the mean of the first output stands in."""
+    """A language model's own loss. For others, the means of the outputs stand in."""
     inputs = {name: False if name == "use_cache" else value for name, value in inputs.items()}
     tokens = inputs.get("decoder_input_ids", inputs.get("input_ids"))
     if tokens is not None and model.get_output_embeddings() is not None and _takes(model, "labels"):
         return model(**inputs, labels=tokens, return_dict=True).loss
-    return model(**inputs, return_dict=True)[0].float().mean()
+    outputs = [
+        value for value in model(**inputs, return_dict=True).values() if isinstance(value, torch.Tensor)
+    ]
+    return sum(output.float().mean() for output in outputs if output.requires_grad)
 
 
 def real_step(configuration: Mapping[str, Any], setting: Setting, device: str = "cpu") -> tuple[Any, Any]:
@@ -211,7 +214,17 @@ def real_step(configuration: Mapping[str, Any], setting: Setting, device: str = 
     if setting.kind == "first":
         return model, lambda: run(inputs)
     inputs = next_inputs(model, run(inputs), setting.symbols, make)
-    # Each call gets its own cache object over the same tensors, so that all calls see the same context.
-    tensors = [value for value in inputs.values() if isinstance(value, torch.Tensor)]
-    tensors += cache_tensors((cache_in(inputs) or ("", None))[1]).values()
-    return model, lambda: run(copy.deepcopy(inputs, {id(tensor): tensor for tensor in tensors}))
+    _, cache = cache_in(inputs) or ("", None)
+    layers = getattr(cache, "self_attention_cache", cache).layers
+    counts = [{name: value for name, value in vars(layer).items() if type(value) is int} for layer in layers]
+    lengths = [layer.keys.shape[-2] if getattr(layer, "keys", None) is not None else 0 for layer in layers]
+
+    def generate() -> Any:
+        # Every step sees the same context. A second reference to the cache would double its memory.
+        for layer, count, length in zip(layers, counts, lengths, strict=True):
+            vars(layer).update(count)
+            if length:
+                layer.keys, layer.values = layer.keys[..., :length, :], layer.values[..., :length, :]
+        return run(inputs)
+
+    return model, generate

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 # Sizes that equal nothing in a model, so that a trace at them takes no short cut.
 _ORDINARY = {"batch": 11, "length": 23, "seq": 5, "source": 19}
 _MOST_TRACES_AHEAD = 4
+_SECONDS_AHEAD = 12
+_LONGEST = 2**24
 
 
 class Library:
@@ -76,8 +79,11 @@ class Library:
         }
         if self.find(kind, ordinary, on_cpu):
             return
+        started = time.process_time()
         with suppress(InputError):  # if the sizes that were asked for fail too, that is reported
-            for _ in range(_MOST_TRACES_AHEAD):
+            for count in range(_MOST_TRACES_AHEAD):
+                if count >= 2 and time.process_time() - started > _SECONDS_AHEAD:
+                    return  # what is left are single lengths at the edge of a window
                 sizes = (ordinary, *self._turning_points(kind, ordinary, on_cpu))
                 if not (open_ := next((each for each in sizes if not self.find(kind, each, on_cpu)), None)):
                     return
@@ -92,7 +98,7 @@ class Library:
             return
         numbers = {int(number) for guard in guards for number in re.findall(r"\d+", guard)}
         for length in sorted({number + step for number in numbers for step in (-1, 0, 1, 7)}, reverse=True):
-            if 1 < length < (limit or length + 1):
+            if 1 < length < (limit or _LONGEST):
                 yield {**ordinary, "length": length}
 
 

@@ -3,11 +3,10 @@
 import logging
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
 
 from forerun.errors import InputError, some_of
 from forerun.formats.hf import architecture
@@ -96,7 +95,6 @@ class _Session:
         # In inference mode, ops such as linear and reshape reach the recorder whole, as they do an export.
         with (
             torch.inference_mode(not training),
-            enable_python_dispatcher() if training else nullcontext(),
             self._watcher.watching(on_cpu=self._on_cpu),
             self._recorder,
         ):
@@ -148,6 +146,8 @@ class _Session:
             if gradient is not None
         }
         trace = with_optimizer(self._trace((self._recorder.described(loss)[0],)), gradients)
+        if idle := [name for name in parameters if name not in gradients]:
+            trace = trace._replace(warnings=[*trace.warnings, f"no gradient reaches {some_of(idle, 2)}"])
         return "train", self._symbols.guards(), {"eager": as_eager(trace, {}, recording.released)}
 
     def _trace(self, results: tuple[str, ...]) -> Trace:

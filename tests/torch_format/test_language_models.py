@@ -1,0 +1,258 @@
+"""`hf:` models with small configurations, held against real runs and hand calculation."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import forerun
+from benchmarks.language_models import LLAMA_70B, SMALL, options_for, really, saved
+from forerun.estimate.largest import largest_fitting
+from forerun.files import home
+from forerun.formats import hf
+
+pytest.importorskip("torch")
+pytest.importorskip("transformers")
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    return {name: saved(configuration, folder / name) for name, configuration in SMALL.items()}
+
+
+def predicted(source, on="l4", *, mode=None, engine=None, dtype=None, **dims):
+    return forerun.predict(source, on, costs="roofline", mode=mode, engine=engine, dtype=dtype, dims=dims)
+
+
+def devices(memory, count=1):
+    device = forerun.Device("gpu", "gpu", {"float32": 1e12}, 1e11, memory)
+    return forerun.Cluster(device.copies(count), [forerun.Link(bandwidth=1e10)])
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        *(("llama", mode) for mode in ("prefill", "decode", "train")),
+        ("gemma2", "decode"),
+        ("deepseek_v3", "decode"),
+        ("t5", "decode"),
+        ("bert", "prefill"),
+        ("resnet", "prefill"),
+    ],
+)
+def test_counts_and_memory_equal_those_of_a_real_run(small, name, mode):
+    workload = forerun.load(small[name], **options_for(hf.read(small[name][3:]), mode, 2, 60))
+    found = forerun.predict(workload, "local", costs="roofline")
+    parameters, cache_bytes, flops, peak_bytes = really(workload)
+    assert (found.parameters, found.matrix_flops, found.unknown_ops) == (parameters, flops, [])
+    assert found.language_model.memory.cache_bytes == cache_bytes
+    assert found.devices["local"].peak_bytes == pytest.approx(peak_bytes, rel=0.1)
+
+
+def test_llama_70b_by_hand(tmp_path):
+    source = saved(LLAMA_70B, tmp_path)
+    found = predicted(source, "4xh100-sxm", mode="decode", batch=32, context=1000)
+    assert (found.parameters, found.parameter_bytes, found.fits) == (70_553_706_496, 141_107_412_992, True)
+    assert found.language_model.memory.cache_bytes == 32 * 1001 * 327_680
+    in_products = 80 * (2 * 8192 * 8192 + 2 * 8192 * 1024 + 3 * 8192 * 28672) + 8192 * 128256
+    assert found.matrix_flops == 2 * 32 * (in_products + 80 * 2 * 8192 * 1001)
+    assert found.latency_ns > 2 * in_products / 3352  # a pipeline reads every weight in turn
+    assert "not tensor parallelism" in found.notes[0]
+
+
+def test_a_serving_engine_copies_no_cache_and_makes_one_row_of_logits(small):
+    eager, served = (
+        predicted(small["llama"], engine=engine, batch=2, seq=50) for engine in ("eager", "serving")
+    )
+    assert eager.matrix_flops - served.matrix_flops == 2 * 2 * 49 * 128 * 500
+    assert served.language_model.memory.cache_bytes == eager.language_model.memory.cache_bytes == 102_400
+    step = predicted(small["llama"], engine="serving", mode="decode", batch=1, context=1023)
+    moved = {node.op: node.bytes for node in step.nodes}
+    assert "cat" not in moved
+    assert moved["write_cache"] == 2 * 2 * 64 * 4
+    assert (
+        moved["fused_attention"] == 2 * 1024 * 64 * 4 + 2 * 128 * 4
+    )  # two heads of keys and values, not four
+
+
+@pytest.mark.parametrize("engine", ["eager", "serving"])
+@pytest.mark.parametrize("context", [1, 37, 38, 39, 40, 41, 5000])
+def test_a_sliding_window_bounds_the_cache_of_its_own_layers(small, engine, context):
+    found = predicted(small["gemma2"], engine=engine, mode="decode", batch=1, context=context)
+    assert found.language_model.memory.cache_bytes == 512 * (context + 1 + min(context + 1, 39))
+
+
+def test_experts_are_all_held_and_only_the_active_ones_read(small):
+    expert_bytes = 3 * 128 * 64 * 4
+    for tokens, touched in ((1, 2), (500, 8)):
+        found = predicted(small["deepseek_v3"], mode="decode", batch=tokens, context=9)
+        routed = [node for node in found.nodes if node.op == "_grouped_mm"]
+        assert sum(node.matrix_flops for node in routed) == 2 * tokens * 2 * 3 * 128 * 64
+        rows = 2 * tokens * (128 + 128 + 64 + 128) * 4
+        assert sum(node.bytes for node in routed) == touched * expert_bytes + rows + 2 * 8 * 4
+
+
+@pytest.mark.parametrize("engine", ["eager", "serving"])
+def test_narrow_weights_spare_embeddings_and_norms(small, engine):
+    matrices, rest = 2 * (2 * 128 * 128 + 2 * 128 * 64 + 3 * 128 * 320), 500 * 128 + 5 * 128
+    rows = 2 * (128 + 64 + 64 + 128 + 320 + 320 + 128)
+    expected = {
+        "bf16": 2 * matrices,
+        "int8": matrices + 2 * rows,
+        "INT4": matrices // 2 + 2 * (rows + 2 * 2 * 128),  # the way down has three groups in a row
+    }
+    for dtype, size in expected.items():
+        found = predicted(small["llama"], dtype=dtype, engine=engine, batch=1, seq=4)
+        assert (found.parameters, found.parameter_bytes) == (matrices + rest, size + 2 * rest)
+
+
+def test_training_holds_gradients_and_two_moments_and_works_three_times_as_much(small):
+    forward, step = (predicted(small["llama"], mode=mode, batch=2, seq=30) for mode in ("prefill", "train"))
+    memory = step.language_model.memory
+    assert (memory.gradient_bytes, memory.optimizer_bytes) == (step.parameter_bytes, 2 * step.parameter_bytes)
+    assert step.matrix_flops == 3 * forward.matrix_flops
+
+
+def test_first_token_and_speed_are_the_predictions_of_those_passes(small):
+    prompt, step = (
+        predicted(small["llama"], batch=3, seq=70),
+        predicted(small["llama"], mode="decode", batch=3, context=70),
+    )
+    for answer in (prompt.language_model, step.language_model):
+        assert answer.time_to_first_token_ns == prompt.latency_ns
+        assert answer.tokens_per_second == pytest.approx(3e9 / step.latency_ns)
+
+
+@pytest.mark.parametrize(
+    ("mode", "length", "count"), [("decode", "context", 1), ("prefill", "seq", 2), ("train", "seq", 2)]
+)
+def test_the_largest_sizes_fit_and_the_next_do_not(small, mode, length, count):
+    on, dims = devices(12 << 20, count), {"batch": 8, length: 64}
+    answer = predicted(small["llama"], on, mode=mode, **dims).language_model
+    for dim, largest in (("batch", answer.largest_batch), (length, answer.largest_context)):
+        fits = [predicted(small["llama"], on, mode=mode, **dims | {dim: largest + n}).fits for n in (0, 1)]
+        assert fits == [True, False]
+
+
+@given(
+    st.integers(0, 10**9),
+    st.integers(1, 10**5),
+    st.integers(0, 50),
+    st.integers(1, 300),
+    st.integers(1, 5000),
+)
+def test_the_search_finds_what_trying_every_size_finds(room, each, square, start, most):
+    def excess(size):
+        return each * size + square * size * size - room
+
+    expected = max((size for size in range(1, most + 1) if excess(size) <= 0), default=0)
+    assert largest_fitting(excess, {0: -room - 7, start: excess(start)}, most) == expected
+
+
+def test_a_pipeline_keeps_to_unequal_memories_and_the_cache_stays_with_its_layer(tmp_path):
+    source = saved(SMALL["llama"] | {"num_hidden_layers": 6}, tmp_path)
+    big, little = (
+        forerun.Device(name, "gpu", {"float32": 1e12}, 1e11, size << 20)
+        for name, size in (("a", 30), ("b", 9))
+    )
+    on = forerun.Cluster([big, little], [forerun.Link(bandwidth=1e10)])
+    found = predicted(source, on, mode="decode", engine="serving", batch=8, context=1000)
+    writers = [node.device for node in found.nodes if node.op == "write_cache"]
+    assert (found.fits, writers.count("a"), writers.count("b")) == (True, 5, 1)
+    assert sum(link.bytes for link in found.links.values()) < 20_000
+
+
+def test_a_cached_model_needs_neither_torch_nor_transformers_at_any_size(small):
+    predicted(small["gemma2"], batch=1, seq=8)
+    code = """if True:
+        import sys, forerun
+        for mode, dims in ("decode", {"batch": 7, "context": 900}), ("prefill", {"batch": 1, "seq": 1}):
+            forerun.predict(sys.argv[1], "2xl4", mode=mode, dims=dims, dtype="int4", engine="serving").to_dict()
+        print({"torch", "transformers", "huggingface_hub"} & set(sys.modules))"""
+    assert subprocess.check_output([sys.executable, "-c", code, small["gemma2"]], text=True) == "set()\n"
+
+
+def test_a_damaged_cache_is_traced_again(tmp_path):
+    source = saved(SMALL["bert"] | {"num_hidden_layers": 1}, tmp_path)
+    others = set(home().glob("hf/traces/*/*"))
+    before = predicted(source, batch=1, seq=8).flops
+    for path in set(home().glob("hf/traces/*/*")) - others:
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 4])
+    assert predicted(source, batch=1, seq=8).flops == before
+
+
+def test_the_summary_and_json_speak_of_tokens(cli, small):
+    flags = (
+        "predict",
+        small["llama"],
+        "--mode",
+        "decode",
+        "--dim",
+        "batch=4",
+        "--dim",
+        "context=99",
+        "--on",
+        "l4",
+    )
+    text = cli(*flags).out
+    for words in (
+        "as eager PyTorch runs it",
+        "first token",
+        "tokens generated a second",
+        "cache 400 KiB",
+        "room for",
+    ):
+        assert words in text
+    answer = cli(*flags, "--json").json["language_model"]
+    assert (answer["engine"], answer["largest_context"], answer["memory"]["cache_bytes"]) == (
+        "eager",
+        2047,
+        409_600,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        ("llama", "", "add --dim seq=N"),
+        ("llama", "--mode decode", "add --dim context=N"),
+        ("llama", "--dim seq=0", "at least 1"),
+        ("llama", "--dim sequence=4", 'no dimension named "sequence"'),
+        ("llama", "--dim seq=4 --dtype int3", "the choices are"),
+        ("llama", "--dim seq=4 --mode train --dtype int8", "--mode train needs"),
+        ("bert", "--dim seq=4 --mode decode", "generates no tokens"),
+        ("bert", "--dim seq=513", "at most 512 tokens"),
+    ],
+)
+def test_a_question_that_has_no_answer_is_refused(cli, small, name, flags, message):
+    assert message in cli("predict", small[name], *flags.split()).error
+
+
+@pytest.mark.parametrize(
+    ("configuration", "message"),
+    [
+        ({"model_type": "lama"}, 'did you mean "llama"'),
+        (
+            {"model_type": "mine", "auto_map": {"AutoModel": "mine.Model"}},
+            "its own code, which forerun never runs",
+        ),
+        ({"model_type": "llama", "hidden_size": "wide"}, "cannot build"),
+        ({"hidden_size": 8}, 'no "model_type"'),
+        # It reads from a tensor how many tokens each expert gets.
+        ({"model_type": "jetmoe", "num_hidden_layers": 1}, "export it with torch.export"),
+    ],
+)
+def test_an_architecture_that_cannot_be_traced_says_what_to_do(cli, tmp_path, configuration, message):
+    (tmp_path / "config.json").write_text(json.dumps(configuration), encoding="utf-8-sig")
+    assert message in cli("predict", f"hf:{tmp_path}", "--dim", "seq=4").error
+
+
+def test_a_missing_extra_gives_the_install_command(cli, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    source = saved({"model_type": "llama", "vocab_size": 7}, tmp_path)
+    assert "pip install 'forerun[torch]'" in cli("predict", source, "--dim", "seq=4").error
