@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from forerun.runtimes.child import progress
 from forerun.runtimes.inputs import Arrays
-from forerun.runtimes.timing import _with_growth
+from forerun.runtimes.timing import with_growth
 
 _ROUNDS = 5
 _ROUND_NS, _FEWEST_IN_A_ROUND, _MOST_IN_A_ROUND = 400_000_000, 3, 1000
@@ -174,7 +174,7 @@ def live_bytes(stages: Sequence[Stage], opener: Opener, inputs: Arrays) -> dict[
     for stage in stages:
         call, given = opener(stage, False), [tensors[name] for name in stage.inputs]
         tensors.update(zip(stage.outputs, call(given), strict=True))
-        if (held := _with_growth(partial(call, given))[1]) is None:
+        if (held := with_growth(partial(call, given))[1]) is None:
             return None
         held += sum(getattr(array, "nbytes", 0) for array in given)
         peaks[stage.device] = max(peaks.get(stage.device, 0), held)

@@ -44,7 +44,7 @@ def _timed(run: Callable[[], object]) -> int:
 def time_job(runtime: Runtime, job: Job, steps: int | None, concurrency: int) -> Timing:
     """Without `steps`, as many as fill two seconds."""
     runtime.start(job)
-    session, loading_bytes = _with_growth(lambda: runtime.open(job, "time"))
+    session, loading_bytes = with_growth(lambda: runtime.open(job, "time"))
     before = _reset_peak()
     warm_ups: list[int] = []
     while len(warm_ups) < _FEWEST_WARM_UPS or sum(warm_ups[1:]) < _WARM_UP_NS:
@@ -77,11 +77,12 @@ def weigh_job(runtime: Runtime, job: Job) -> int | None:
     """The most bytes that a run holds at once, without its inputs. Needs `MEMORY_ENVIRONMENT`."""
     session = runtime.open(job, "memory")
     session.run()
-    peaks = [_with_growth(session.run)[1] for _ in range(2)]
+    peaks = [with_growth(session.run)[1] for _ in range(2)]
     return None if None in peaks else min(peak or 0 for peak in peaks)
 
 
-def _with_growth(work: Callable[[], _T]) -> tuple[_T, int | None]:
+def with_growth(work: Callable[[], _T]) -> tuple[_T, int | None]:
+    """The result, and how far resident memory rose meanwhile."""
     before = _reset_peak()
     return work(), _growth(before)
 
