@@ -21,6 +21,7 @@ from forerun.optimizers.search import Progress
 from forerun.optimizers.searching import Search
 from forerun.runtimes.child import DEFAULT_TIMEOUT_S
 from forerun.runtimes.inputs import Given, read_inputs
+from forerun.runtimes.shapes import with_real_shapes
 
 
 def optimize(
@@ -35,6 +36,7 @@ def optimize(
     optimizers: Sequence[GraphOptimizer | str] = (),
     costs: str | CostModel = "auto",
     threads: int | None = None,
+    static_shapes: bool = True,
     on_progress: Callable[[Progress], object] | None = None,
     **options: Unpack[LoadOptions],
 ) -> Plan:
@@ -53,6 +55,8 @@ def optimize(
     cluster = None if on is None else load_cluster(on, threads=threads)
     opened, options = read_once(model, costs, options)
     workload = load(opened, **options)
+    if not static_shapes:
+        workload = with_real_shapes(workload)
     if cluster is None and (planned := workload.planned):
         cluster = planned.cluster
     setting = Setting(model, workload, cluster or load_cluster(threads=threads), costs)

@@ -38,6 +38,7 @@ def optimize(
     binding: options.Binding,
     costs: options.Costs = "auto",
     threads: options.Threads = None,
+    learn_shapes: options.LearnShapes = False,
     report: Report = None,
     as_json: options.Json = False,
 ) -> None:
@@ -64,6 +65,7 @@ def optimize(
             optimizers=optimizer or (),
             costs=costs,
             threads=threads,
+            static_shapes=not learn_shapes,
             on_progress=show_progress,
             **binding.options(),
         )

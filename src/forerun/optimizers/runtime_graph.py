@@ -43,7 +43,7 @@ class OnRuntimeGraph(CostModel):
 def in_place_only(workload: Workload) -> dict[str, str]:
     """Of the workload's reuses, those in which a node writes over its own input."""
     buffers: dict[str, str] = {}
-    in_place = {}
+    in_place: dict[str, str] = {}
     for node in workload.graph:
         if node.inputs and node.outputs and isinstance(node.op.work, View):
             buffers[node.outputs[0]] = buffers.get(node.inputs[0], node.inputs[0])

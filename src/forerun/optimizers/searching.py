@@ -46,6 +46,8 @@ class Search(GraphOptimizer):
         self._seed, self._iterations, self._on_progress = seed, iterations, on_progress
         self.withheld: Mapping[str, int] = {}
         """Bytes to leave free on each device, for overheads that the search cannot see."""
+        self.priced: Priced | None = None
+        """Saves pricing the graph again, if it is of the one that is to be searched."""
         self.solution: Solution | None = None
         """Of the last call, with its lower bound."""
 
@@ -54,7 +56,9 @@ class Search(GraphOptimizer):
         return self._goal
 
     def optimize(self, cluster: Cluster, workload: Workload) -> Graph | None:
-        priced = Priced.of(workload, cluster, cost_model(self._costs, workload, cluster))
+        priced = self.priced
+        if priced is None or priced.written is not workload.graph:
+            priced = Priced.of(workload, cluster, cost_model(self._costs, workload, cluster))
         nodes = priced.program.nodes
         if not len(nodes):
             return None

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from forerun.collector import collector_paused
 from forerun.costs.model import CostModel
 from forerun.errors import InputError
 from forerun.estimate.analytical import AnalyticalCostEstimator
@@ -26,7 +27,7 @@ from forerun.optimizers.searching import Search, order_taken
 from forerun.units import format_bytes
 
 _MOST_REFITS = 3
-_LEAST_SHARE = 0.2  # of the time limit, which the search has however long the reading took
+_LEAST_SHARE = 0.3  # of the time limit, which the search has however long the reading took
 _LEAST_S = 0.2
 _WORTH_SUGGESTING = 0.99
 
@@ -65,7 +66,11 @@ def make_plan(
     time_limit: float | None,
 ) -> Plan:
     cluster, started = setting.cluster, time.time()
-    driver = Driver(cluster, setting.given, AnalyticalCostEstimator(cluster, costs=model), goal)
+    as_given = AnalyticalCostEstimator(cluster, costs=model)
+    with collector_paused():
+        driver = Driver(cluster, setting.given, as_given, goal)
+        search.priced = as_given._priced
+        figure(driver.before, "memory")  # part of any scoring, as it says what fits
     scoring_s = time.time() - started  # the result will take as long
 
     def due(share: float = 1) -> float | None:
@@ -83,6 +88,7 @@ def make_plan(
     frame = replace(start, policy="in-order", keeps_order=True)
     driver.score_with(in_order, frame, keep_ties=unordered.policy != "in-order")
 
+    @collector_paused()
     def search_once() -> None:
         driver.run([search], due(), rounds=1, strict=True, start=start)
 

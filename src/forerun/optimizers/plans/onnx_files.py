@@ -78,10 +78,13 @@ class OnnxFiles(ModelFiles):
         rewritten = bool(plan.prediction_after._outcome.origins) and workload.keeps_order
         if rewritten and here and model and not portable and not absent and (cut := _as_run(plan, folder)):
             return cut
-        if workload.keeps_order and plan.goal == "memory":
-            logging.getLogger("forerun").warning(
-                "the file has the model's own nodes; those that the runtime fuses will not keep to the order"
+        if workload.keeps_order and (rewritten or plan.goal == "memory"):
+            loss = (
+                "those that it fuses leave the order"
+                if plan.goal == "memory"
+                else "a cut may cost more than predicted"
             )
+            logging.getLogger("forerun").warning("the runtime will rewrite each file on its own, so %s", loss)
 
         def save(path: Path, feeds: Sequence[str], fetches: Sequence[str]) -> None:
             _save_with_references(writer.build(feeds, fetches), path, f"{ORIGINAL}/")

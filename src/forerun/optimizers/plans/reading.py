@@ -72,7 +72,7 @@ def load_plan(path: Path, given: Mapping[str, Any]) -> Workload:
 def load_source(folder: Path, source: Source, given: Mapping[str, Any]) -> Workload:
     if not (location := source.reference or (source.file and folder / source.file)):
         raise InputError(f"{folder / PLAN_FILE}: it names no model")
-    merged = {
+    merged: dict[str, Any] = {
         key: {**getattr(source.bindings, key), **value} if isinstance(value, Mapping) else value
         for key, value in given.items()
     }
