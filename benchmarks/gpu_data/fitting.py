@@ -15,28 +15,36 @@ ROWS = 2400
 # A parameter that the rows say little about stays near its starting value.
 PULL = 0.1
 # What makes physical sense. Beyond it, parameters cancel in the data and go astray outside it.
-MOST = {"compute_share": 1.1, "memory_share": 1, "cached_gain": 2, "spill_cost": 2, "wave_rounding": 1}
+BOUNDS = {
+    "compute_share": (0.1, 1.1),
+    "memory_share": (0.7, 1),  # every GPU here streams at over 70% of its bandwidth
+    "cached_gain": (0.001, 2),
+    "spill_cost": (0.001, 2),
+    "wave_rounding": (0.001, 1),
+}
 
 
 def chip(sample):
     return chip_of(entry(sample.device).device, sample.dtype)
 
 
-def _robust_fit(errors, start, most=np.inf):
-    """Parameters stay positive, and errors count by their size rather than their square."""
+def _robust_fit(errors, start):
+    """Parameters, by name, that stay positive and in bounds; errors count by size, not by their square."""
+    origin = np.array(list(start.values()))
+    least, most = np.array([BOUNDS.get(name, (value / 150, value * 150)) for name, value in start.items()]).T
+
+    def named(steps):
+        return dict(zip(start, (origin * np.exp(steps)).tolist(), strict=True))
 
     def residuals(steps):
-        return np.concatenate((errors(start * np.exp(steps)), PULL * steps))
+        return np.concatenate((errors(named(steps)), PULL * steps))
 
-    steps = least_squares(
-        residuals,
-        np.zeros(len(start)),
-        loss="soft_l1",
-        f_scale=0.05,
-        ftol=1e-4,
-        bounds=(-5, np.minimum(5, np.log(most / start))),
-    ).x
-    return start * np.exp(steps)
+    bounds = np.log(least / origin), np.log(most / origin)
+    return named(
+        least_squares(
+            residuals, np.zeros(len(start)), loss="soft_l1", f_scale=0.05, ftol=1e-4, bounds=bounds
+        ).x
+    )
 
 
 def fit(sample):
@@ -47,13 +55,8 @@ def fit(sample):
     start = PRODUCT_START if isinstance(kernel, Product) else STREAM_START
     start = start | {"fixed_ns": np.quantile(measured, 0.005)}
 
-    def errors(values):
-        return np.log(kernel_ns(kernel, on, dict(zip(start, values, strict=True))) / measured)
-
-    values = _robust_fit(
-        errors, np.array(list(start.values())), np.array([MOST.get(name, np.inf) for name in start])
-    )
-    return {name: float(f"{value:.4g}") for name, value in zip(start, values, strict=True)}
+    fitted = _robust_fit(lambda values: np.log(kernel_ns(kernel, on, values) / measured), start)
+    return {name: float(f"{value:.4g}") for name, value in fitted.items()}
 
 
 def ratios(sample, fits):
@@ -116,6 +119,6 @@ def fit_link(size, measured_ns):
     weight = np.sqrt(measured_ns / measured_ns.mean())
 
     def errors(link):
-        return weight * np.log((link[0] + size / link[1]) / measured_ns)
+        return weight * np.log((link["latency_ns"] + size / link["rate"]) / measured_ns)
 
-    return _robust_fit(errors, np.array([1e4, 200.0]))
+    return _robust_fit(errors, {"latency_ns": 1e4, "rate": 200.0}).values()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from forerun.graph.conventions import GrapplerConventions
+from forerun.graph.graph import Graph
 from forerun.graph.op import Op
 from forerun.graph.workload import Policy, Workload
 from forerun.hardware.cluster import Cluster, Device
@@ -45,6 +46,10 @@ class CostModel(ABC):
     def as_run(self, workload: Workload, cluster: Cluster) -> Workload:
         """The graph to price: what the runtime makes of the user's, by folding and fusing."""
         return workload
+
+    def on_other_devices(self, graph: Graph, cluster: Cluster) -> "CostModel":
+        """For what-ifs: a model that prices a graph from `as_run` on these devices. This one stays as it is."""
+        return self
 
     def placer(self, cluster: Cluster) -> Placer:
         return Placer(cluster)

@@ -31,6 +31,8 @@ class _Rates(NamedTuple):
     core_float64: float
     core_bandwidth: float
     total_bandwidth: float
+    frequency: float
+    """0 if the system does not say. Kept here, since what it says can drift."""
 
 
 @cache
@@ -56,7 +58,6 @@ def local_device(threads: int | None = None, parts: int = 1) -> Device:
         raise InputError(f"this machine has {core_count()} cores, too few for {parts} local devices")
     cores = min(threads or core_count(), core_count() // parts)
     rates = _cached_rates()
-    frequency = psutil.cpu_freq() if hasattr(psutil, "cpu_freq") else None
     return Device(
         LOCAL,
         kind="cpu",
@@ -65,7 +66,7 @@ def local_device(threads: int | None = None, parts: int = 1) -> Device:
         memory=psutil.virtual_memory().total // parts,
         launch_ns=_LAUNCH_NS,
         cores=cores,
-        frequency=(frequency and round(frequency.max or frequency.current) * 1e6) or None,
+        frequency=rates.frequency or None,
         like=LOCAL,
         threads=threads or cores,
     )
@@ -76,8 +77,8 @@ def _cached_rates() -> _Rates:
     identity = {"version": _VERSION, "processor": processor_name(), "cores": core_count()}
     with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged cache is only a miss
         stored = json.loads(path.read_bytes())
-        if stored["machine"] == identity and all(rate > 0 for rate in stored["rates"].values()):
-            return _Rates(**stored["rates"])
+        if stored["machine"] == identity and min((rates := _Rates(**stored["rates"]))[:-1]) > 0:
+            return rates
     log = logging.getLogger("forerun")
     log.info("probing this machine's rates (once, about two seconds)")
     rates = _probe()
@@ -94,9 +95,11 @@ def _cached_rates() -> _Rates:
 def _probe() -> _Rates:
     from threadpoolctl import threadpool_limits
 
+    clock = psutil.cpu_freq() if hasattr(psutil, "cpu_freq") else None
+    hertz = round(clock.max or clock.current) * 1e6 if clock else 0
     with threadpool_limits(1):
         return _Rates(
-            _product_rate("float32"), _product_rate("float64"), _copy_rate(1), _copy_rate(core_count())
+            _product_rate("float32"), _product_rate("float64"), _copy_rate(1), _copy_rate(core_count()), hertz
         )
 
 

@@ -13,6 +13,7 @@ from forerun.costs.gpu.kernels import NARROW, Kernel, kernels_of
 from forerun.costs.gpu.relatives import blended_ns, chip_of, weighted_fits
 from forerun.costs.model import Costs
 from forerun.costs.roofline import Roofline
+from forerun.graph.graph import Graph
 from forerun.graph.op import Op
 from forerun.graph.work import Attention, Free, Given, pieces
 from forerun.graph.workload import Workload
@@ -34,7 +35,7 @@ class GpuCosts(Roofline):
     caveat = "kernel times follow public measurements; whole models were not checked on a GPU"
 
     def __init__(self) -> None:
-        self._floor_ns = 0
+        self._floor_ns, self._eager = 0, False
 
     @staticmethod
     def serves(device: Device) -> bool:
@@ -42,9 +43,10 @@ class GpuCosts(Roofline):
 
     def as_run(self, workload: Workload, cluster: Cluster) -> Workload:
         workload = super().as_run(workload, cluster)
-        self._floor_ns = 0
-        if workload.bindings.engine != "serving" and any(op.domain == "aten" for op in workload.graph.ops):
-            self._floor_ns = self._host_floor_ns(workload, next(filter(self.serves, cluster.devices)))
+        self._eager = workload.bindings.engine != "serving" and any(
+            op.domain == "aten" for op in workload.graph.ops
+        )
+        self._floor_ns = self.on_other_devices(workload.graph, cluster)._floor_ns
         if self._floor_ns:
             note = (
                 f"the GPU waits for Python, which is assumed to take {_EAGER_DISPATCH_NS // 1000} us a kernel"
@@ -52,12 +54,18 @@ class GpuCosts(Roofline):
             return replace(workload, notes=(*workload.notes, note))
         return workload
 
-    def _host_floor_ns(self, workload: Workload, device: Device) -> int:
+    def on_other_devices(self, graph: Graph, cluster: Cluster) -> "GpuCosts":
+        """A faster device waits longer for the same host."""
+        model = GpuCosts()
+        if self._eager:
+            model._floor_ns = model._host_floor_ns(graph, next(filter(self.serves, cluster.devices)))
+        return model
+
+    def _host_floor_ns(self, graph: Graph, device: Device) -> int:
         """The host queues kernels ahead, so a run takes the longer of its total and the device's.
 
         If the host is slower, the shortest kernels are stretched to a common floor until the totals agree.
         """
-        graph = workload.graph
         launched = np.array([_launches_kernel(op) and not isinstance(op.work, Given) for op in graph.ops])
         counts = np.bincount(graph.op_index, graph.repeats, len(graph.ops))[launched]
         times = np.array(

@@ -66,7 +66,7 @@ class _Parser:
         self._kinds: dict[Hashable, tuple[int, Mapping[str, Any]]] = {}
         # Names in the main graph are set aside, so that no made-up name takes one.
         self._reserved = {text(node.name) for node in model.graph.node} - {""}
-        self.node_names = Names(self._reserved)
+        self.node_names = Names(sorted(self._reserved))
         self.tensor_names = Names()
         self.stored: dict[str, Stored] = {}
         self.declared: dict[str, Declared] = {}
