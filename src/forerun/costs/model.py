@@ -48,7 +48,7 @@ class CostModel(ABC):
         return workload
 
     def on_other_devices(self, graph: Graph, cluster: Cluster) -> "CostModel":
-        """For what-ifs: a model that prices a graph from `as_run` on these devices. This one stays as it is."""
+        """For what-ifs: a model to price a graph from `as_run` on these devices. This one stays as is."""
         return self
 
     def placer(self, cluster: Cluster) -> Placer:
