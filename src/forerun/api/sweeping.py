@@ -55,9 +55,8 @@ def sweep(
     for name in options.keys() - LoadOptions.__annotations__.keys():
         raise TypeError(f'sweep() has no argument "{name}"{suggest(name, LoadOptions.__annotations__)}')
     grid = Grid.of(on, dims or {}, dtype)
-    settings = dict(
-        policy=policy and policy_named(policy), tf32=tf32, probe=probe, static_shapes=static_shapes
-    )  # noqa: C408
+    policy = policy and policy_named(policy)
+    settings = {"policy": policy, "tf32": tf32, "probe": probe, "static_shapes": static_shapes}
     clusters = [None if target is None else load_cluster(target, threads=threads) for target in grid.targets]
     with nullcontext(executor) if scheduler is None else dask_executor(scheduler) as executor:
         with collector_paused():

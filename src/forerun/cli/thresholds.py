@@ -32,7 +32,7 @@ class Allowance(NamedTuple):
         if change.amount <= max(self.amount, self.share * change.old):
             return None
         rise = ", ".join(filter(None, (signed(change, write), relative(change))))
-        return f"{label} rose from {write(change.old)} to {write(change.new)} ({rise}), which is over {self.typed}"
+        return f"{label} rose from {write(change.old)} to {write(change.new)} ({rise}), over {self.typed}"
 
 
 @dataclass(frozen=True)

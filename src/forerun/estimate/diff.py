@@ -171,7 +171,7 @@ def _layers(nodes: Sequence[SavedNode]) -> dict[str, _Layer]:
 
 
 def _drop_renamed(old: dict[str, _Layer], new: dict[str, _Layer]) -> int:
-    """Exporters number their nodes, so one new node renames all later ones. Equal ops and figures pair them."""
+    """Exporters number their nodes, so a new one renames all later ones. Ops and figures pair them."""
     arrivals = defaultdict(list)
     for name in reversed(new):
         if name not in old:

@@ -12,7 +12,7 @@ def best_trade_offs(costs: Sequence[Sequence[float]]) -> list[int]:
     """A Pareto front of points whose every cost is better lower, thinned so that it does not fill up.
 
     A point is left out if one that is kept is better in something and worse in nothing, or is clearly better
-    in something and at most negligibly worse in the rest. Of two such, the one with the lower first cost stays.
+    in something and at most negligibly worse in the rest. Of two such, the lower first cost stays.
     """
     points = np.array(costs, np.float64)
     front, kept = np.empty_like(points), list[int]()

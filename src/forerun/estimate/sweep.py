@@ -93,7 +93,7 @@ class Sweep:
 
 
 def _batch(points: Sequence[Point]) -> str | None:
-    """The dimension that is named like a batch or, failing that, the one that the first input's first follows."""
+    """The dimension that is named like a batch, or else the one that sets the first input's first axis."""
     names, done = list(points[0].dims), [point for point in points if "error" not in point.result]
     leading = (
         name

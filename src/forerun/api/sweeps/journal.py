@@ -43,7 +43,7 @@ class Journal:
                 file.write("\n" + json.dumps({"version": _VERSION, "results": kept}))
         except OSError:
             logging.getLogger("forerun").warning(
-                "cannot keep rows in %s, so this sweep could not resume; set FORERUN_HOME to a writable folder",
+                "cannot keep rows in %s, so this cannot be resumed; set FORERUN_HOME to a writable folder",
                 self._path.parent,
             )
             self._path = None

@@ -61,7 +61,7 @@ class _Packer(pickle.Pickler):
         kind = type(obj)
         if isinstance(obj, CostModel):
             return self._costs(obj)
-        if kind.__module__.startswith("forerun.") and kind.__name__ in _WEIGHTLESS:
+        if kind.__name__ in _WEIGHTLESS and kind.__module__.startswith("forerun."):
             return _WEIGHTLESS[kind.__name__](obj)
         if getattr(getattr(kind, "DESCRIPTOR", None), "full_name", "").startswith("tensorflow."):
             return _tensorflow_message, (kind.DESCRIPTOR.full_name, obj.SerializeToString(deterministic=True))
