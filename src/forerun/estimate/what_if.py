@@ -25,7 +25,9 @@ _LEAST_OP_SHARE = 0.1
 # Nothing says how a time of these kinds would move with a device's rates.
 _OPAQUE = [BASES.index("measured"), BASES.index("given")]
 _MOST_OPAQUE_SHARE = 0.5
-_SCALED = "rough: scales the part of each time that the cost model puts down to this"
+_SCALED = (
+    "rough: these times do not follow a device's rates, so the part of each that is due to this is scaled"
+)
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,11 @@ def what_would_help(outcome: Outcome, policy: str, op_types: Sequence[Share]) ->
     return sorted(rows, key=lambda row: row.latency_ns)
 
 
+def _parts(prices: Prices) -> Int64s:
+    """By [part, op, device]."""
+    return np.stack((prices.execution_ns, prices.compute_ns, prices.memory_ns))
+
+
 class _Trials:
     def __init__(self, outcome: Outcome, policy: str) -> None:
         self._outcome, self._policy = outcome, policy
@@ -96,17 +103,14 @@ class _Trials:
         opaque_share = outcome.share(outcome.placed(opaque))
         if opaque_share > _MOST_OPAQUE_SHARE:
             return
+        calibrated = (prices.basis == BASES.index("calibrated")).any(axis=0)
         for upgrade in _UPGRADES:
-            upgraded = Cluster([upgrade.device(device) for device in cluster.devices], cluster.links)
-            again = price_graph(outcome.graph, upgraded, outcome.model)
-            ignored = (
-                (again.execution_ns == prices.execution_ns)
-                & (again.compute_ns == prices.compute_ns)
-                & (again.memory_ns == prices.memory_ns)
-            )
-            scaled_ns = np.where(ignored & ~opaque, upgrade.saved_ns(prices), 0)
-            execution_ns = again.execution_ns - scaled_ns
-            if upgrade.change == "launch" and not outcome.placed(execution_ns != prices.execution_ns).any():
+            devices = [upgrade.device(device) for device in cluster.devices]
+            again = prices if calibrated.all() else self._priced_on(devices)
+            responds = (_parts(again) != _parts(prices)).any(axis=(0, 1)) & ~calibrated
+            scaled_ns = np.where(responds | opaque, 0, upgrade.saved_ns(prices))
+            execution_ns = np.where(responds, again.execution_ns, prices.execution_ns - scaled_ns)
+            if upgrade.change == "launch" and not outcome.placed(execution_ns < prices.execution_ns).any():
                 continue
             caveats = [_SCALED] if outcome.placed(scaled_ns).any() else []
             if opaque_share >= 0.01:
@@ -114,6 +118,10 @@ class _Trials:
             yield from self._row(
                 upgrade.change, upgrade.description, execution_ns=execution_ns, caveat="; ".join(caveats)
             )
+
+    def _priced_on(self, devices: Sequence[Device]) -> Prices:
+        graph, cluster = self._outcome.graph, Cluster(devices, self._program.cluster.links)
+        return price_graph(graph, cluster, self._outcome.model.on_other_devices(graph, cluster))
 
     def of_links(self) -> Iterator[WhatIf]:
         machine = self._program.machine

@@ -16,7 +16,7 @@ from forerun.units import format_bytes, format_count, format_time
 
 _TOP = 5
 _MOST_ROWS = 8
-_MOST_HELP = 4
+_MOST_HELP = 3
 _LEAST_SAVING = 0.02
 _STYLES = {"": "", "good": "green", "doubtful": "yellow", "bad": "bold red"}
 
@@ -24,7 +24,7 @@ Line = tuple[str, str | Text]
 
 
 def summary(prediction: Prediction, target: str) -> list[RenderableType]:
-    lines = [*_latency(prediction), *_memory(prediction), *_work(prediction), *_basis(prediction)]
+    lines = [line for part in (_latency, _memory, _work, _help, _basis) for line in part(prediction)]
     blocks: list[RenderableType] = [literal(f"{prediction.model} on {target}", "bold"), table((), lines)]
     if len(prediction.devices) > 1:
         blocks.append(_devices(prediction))
@@ -33,8 +33,6 @@ def summary(prediction: Prediction, target: str) -> list[RenderableType]:
         blocks.append(_shares("top ops", prediction.op_types, total_ns))
     if prediction.layers:
         blocks.append(_shares("top layers", prediction.layers, total_ns))
-    if helpful := _help(prediction):
-        blocks.append(helpful)
     return blocks
 
 
@@ -95,22 +93,18 @@ def _percentages(shares: dict[str, float]) -> str:
     return ", ".join(f"{name} {percent(share)}" for name, share in wording.largest_first(shares))
 
 
-def _help(prediction: Prediction) -> Table | None:
+def _help(prediction: Prediction) -> Iterator[Line]:
     """The best change of each kind, where it is worth making."""
     best: dict[str, WhatIf] = {}
     for row in prediction.what_would_help:
         best.setdefault(row.change, row)
-    helpful = [row for row in best.values() if row.saving >= _LEAST_SAVING][:_MOST_HELP]
-    rows = [
-        (
-            shortened(row.description),
-            format_time(row.latency_ns),
-            wording.saving(row),
-            row.caveat.partition(":")[0],
-        )
-        for row in helpful
+    gains = [
+        f"{shortened(row.description)}: {'about ' * bool(row.caveat)}{wording.saving(row)}"
+        for row in best.values()
+        if row.saving >= _LEAST_SAVING and row.change != "parallel"
     ]
-    return table(("what would help", "latency", "", ""), rows, left=(0, 3)) if rows else None
+    if gains:
+        yield "would help", "; ".join(gains[:_MOST_HELP])
 
 
 def _devices(prediction: Prediction) -> Table:

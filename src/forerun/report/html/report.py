@@ -72,9 +72,11 @@ def _costliest_op_types(runs: dict[str, Prediction]) -> list[str]:
 
 
 def _plan(plan: Any) -> dict[str, Any]:
-    from forerun.report.plans import _figures, _remarks
+    """The terminal's lines, less the notes that the verdict has."""
+    from forerun.report.plans import plan_lines
 
+    lines = [(label, str(text)) for label, text in plan_lines(plan)]
     return {
         "goal": plan.goal,
-        "lines": [(label, str(text)) for label, text in [*_figures(plan), *_remarks(plan)]],
+        "lines": [line for line in lines if line[1] not in plan.prediction_after.notes],
     }

@@ -4,13 +4,13 @@ const MOST_LISTED = 6;
 
 const BASIS_MEANINGS = {
   measured: "timed in a real run",
-  calibrated: "from this machine's curves",
+  calibrated: "from a calibration's curves",
   fitted: "to public data for this device",
   borrowed: "from a related device's fit",
   roofline: "from peak rates",
   grappler: "by Grappler's rules",
   given: "stated in the input",
-  guess: "no rule or curve covers it",
+  guess: "see the warnings",
 };
 
 /** Rows are [label, ...values]. A row without a value is left out, and so is a list without a row. */

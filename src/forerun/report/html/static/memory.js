@@ -25,12 +25,18 @@ function liveSteps(run, device) {
   return view.from < run.latency ? steps : [];
 }
 
-function bytesInSight() {
+/** Of the device that is shown, over all runs. */
+function memoryExtent() {
   const devices = RUNS.map((run) => run.devices[view.device]);
   const peak = Math.max(...devices.map((device) => device.peak), 1);
+  return { peak, persistent: Math.min(...devices.map((device) => device.persistent), peak - 1), capacity: devices[0].capacity };
+}
+
+function bytesInSight() {
+  const { peak, persistent, capacity } = memoryExtent();
   const scale = $("memory-scale").value;
-  const low = scale === "live tensors" ? Math.min(view.run.devices[view.device].persistent, peak - 1) : 0;
-  const high = scale === "capacity" ? Math.max(peak, devices[0].capacity) : scale === "peak" ? peak : Math.max(view.run.devices[view.device].peak, low + 1);
+  const low = scale === "live tensors" ? Math.max(persistent - 0.12 * (peak - persistent), 0) : 0;
+  const high = scale === "capacity" ? Math.max(peak, capacity) : peak;
   return [low, high + 0.16 * (high - low)];
 }
 
@@ -106,10 +112,10 @@ function describeMemory() {
 }
 
 {
-  const { peak, persistent, capacity } = view.run.devices[view.device];
+  const { peak, persistent, capacity } = memoryExtent();
   if (!view.run.devices.some((device) => device.capacity)) $("memory-scale").options[0].remove();
   const crowded = capacity && peak >= LEAST_SHARE_IN_SIGHT * capacity;
-  $("memory-scale").value = crowded ? "capacity" : peak > persistent && persistent > 0.9 * peak ? "live tensors" : "peak";
+  $("memory-scale").value = crowded ? "capacity" : peak > persistent + 1 && persistent > 0.9 * peak ? "live tensors" : "peak";
   $("device").append(...view.run.devices.map((_, index) => element("option", { value: index }, view.run.places[index])));
   $("device-choice").hidden = view.run.devices.length < 2;
 }

@@ -1,8 +1,10 @@
 // Plotly, unpacked from the page and dressed in its theme. Only SVG traces are used, so WebGL is not needed.
 
 {
-  const packed = Uint8Array.from(atob($("plotly").textContent), (character) => character.charCodeAt(0));
-  const source = new Blob([packed]).stream().pipeThrough(new DecompressionStream("gzip"));
+  const text = atob($("plotly").textContent);
+  const packed = new Uint8Array(text.length);
+  for (let index = 0; index < text.length; index++) packed[index] = text.charCodeAt(index);
+  const source = new Response(packed).body.pipeThrough(new DecompressionStream("gzip"));
   document.head.append(element("script", {}, await new Response(source).text()));
 }
 
@@ -11,7 +13,7 @@ const plotText = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;")
 
 function plotAxis(settings) {
   const line = colour("line");
-  return { gridcolor: colour("track"), linecolor: line, zeroline: false, exponentformat: "none", ...settings };
+  return { gridcolor: colour("track"), linecolor: line, zeroline: false, ticklabelstandoff: 4, exponentformat: "none", ...settings };
 }
 
 /** Draws or redraws at the width that the element has now. Call it again on "theme" and "resize". */

@@ -19,11 +19,22 @@ function findPoints() {
     point.intensity = point.kind.flops / point.kind.bytes;
     point.rate = (1e9 * point.kind.flops * point.nodes) / point.time;
   }
-  const some = byKind.size > MOST_POINTS ? ` The ${MOST_POINTS} costliest are drawn.` : "";
-  $("roofline-hint").textContent = byKind.size
-    ? `On ${run.places[view.device]}. A point is the ops of one shape, sized by their time.${some}`
-    : `No op on ${run.places[view.device]} has a count of FLOPs.`;
-  $("roofline-plot").hidden = !byKind.size;
+  describeRoofline(byKind.size);
+}
+
+function describeRoofline(points) {
+  const name = view.run.places[view.device];
+  const { bandwidth, roofs } = view.run.devices[view.device];
+  const limits = roofs.map(([dtype, rate]) => `${dtype} ${formatCount(rate, "FLOP/s")}`);
+  const roofed = points && bandwidth && limits.length;
+  const remarks = [
+    points ? `A point is the ops of one shape on ${name}, sized by their time.` : `No op on ${name} has a count of FLOPs.`,
+    points > MOST_POINTS && `The ${MOST_POINTS} costliest are drawn.`,
+    roofed && rooflinePoints.some((point) => point.rate > 1.05 * point.intensity * bandwidth) && "Data in a cache lifts a point above the slope.",
+  ];
+  $("roofline-hint").textContent = remarks.filter(Boolean).join(" ");
+  $("roofs").replaceChildren(roofed ? legendKey("faint", [`memory ${formatCount(bandwidth, "B/s")}`, ...limits].join(" · "), "line") : "");
+  $("roofline-plot").hidden = !points;
 }
 
 /** A logarithmic axis over these values, with a tick at each power of ten. */
@@ -51,25 +62,26 @@ function drawRoofline() {
     hoverinfo: "skip",
     line: { color: colour("faint"), width: 1.5, dash: index ? "dot" : "solid" },
   }));
-  const annotations = ridges.map((_, index) => ({
-    text: plotText(`${roofs[index][0]} ${formatCount(roofs[index][1], "FLOP/s")}`),
-    xref: "paper", x: 1, xanchor: "right", y: Math.log10(roofs[index][1]), yanchor: "bottom", yshift: index ? 0 : 6, showarrow: false,
-  }));
-  if (ridges.length) {
-    const text = `memory ${formatCount(bandwidth, "B/s")}`;
-    const power = (xaxis.range[0] + Math.log10(ridges[0])) / 2;
-    annotations.push({ text, x: power, y: power + Math.log10(bandwidth), xanchor: "right", yanchor: "bottom", showarrow: false });
-  }
-  const selected = rooflinePoints.map((point) => view.node >= 0 && point.kind === run.kindOf(view.node));
-  const marker = {
-    size: rooflinePoints.map((point) => 6 + 18 * Math.sqrt(point.time / rooflinePoints[0].time)),
-    color: rooflinePoints.map((point) => colourNameOf(run, point.node)).map(colour),
-    opacity: selected.map((is) => (is ? 1 : 0.75)),
-    line: { color: selected.map((is) => colour(is ? "ink" : "card")), width: selected.map((is) => (is ? 2 : 0.75)) },
-  };
-  const points = { x: intensities, y: rates, mode: "markers", marker, hoverinfo: "none" };
-  const layout = { height: 300, margin: { l: 52, r: 8, t: 8, b: 38 }, xaxis, yaxis, annotations, hovermode: "closest" };
-  plot($("roofline-plot"), [...lines, points], { ...layout, uirevision: `${run.label} ${view.device}` }, { doubleClick: "reset" });
+  const fills = palette.map((entry) => colour(entry.name));
+  const dots = (points, hoverinfo, marker) => ({
+    x: points.map((point) => point.intensity),
+    y: points.map((point) => point.rate),
+    mode: "markers",
+    hoverinfo,
+    marker: {
+      size: points.map((point) => 7 + 17 * Math.sqrt(point.time / rooflinePoints[0].time)),
+      color: points.map((point) => fills[run.colour[point.node]]),
+      ...marker,
+    },
+  });
+  const selected = rooflinePoints.filter((point) => view.node >= 0 && point.kind === run.kindOf(view.node));
+  const traces = [
+    ...lines,
+    dots(rooflinePoints, "none", { opacity: 0.75, line: { color: colour("card"), width: 0.75 } }),
+    dots(selected, "skip", { opacity: 1, line: { color: colour("ink"), width: 2 } }),
+  ];
+  const layout = { height: 280, margin: { l: 58, r: 8, t: 8, b: 38 }, xaxis, yaxis, hovermode: "closest" };
+  plot($("roofline-plot"), traces, { ...layout, uirevision: `${run.label} ${view.device}` }, { doubleClick: "reset" });
   listenToRoofline?.($("roofline-plot"));
   listenToRoofline = null;
 }

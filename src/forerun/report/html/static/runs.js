@@ -79,7 +79,8 @@ const view = {
   node: RUNS.at(-1).size ? RUNS.at(-1).costliest() : -1,
   /** Whether the reader picked the node. */
   chosen: false,
-  device: RUNS.at(-1).fullest,
+  /** Before a plan, the fullest device is the one that shows what the plan did. */
+  device: RUNS[0].fullest,
   from: 0,
   to: LONGEST_NS,
 };

@@ -9,7 +9,7 @@ const ZOOM_STEP = 2;
 /** The memory plot has the same margins, so that its times line up. */
 function timeMargins() {
   const longest = Math.max(...BAND_LABELS.map((label) => label.length));
-  const left = Math.max(58, Math.min(12 + 6.4 * longest, $("tracks").clientWidth / 4));
+  const left = Math.max(66, Math.min(12 + 6.4 * longest, $("tracks").clientWidth / 4));
   return { l: Math.round(left), r: RIGHT_PX, t: 0, b: AXIS_PX, autoexpand: false };
 }
 
@@ -70,7 +70,6 @@ function drawTimeAxes() {
     tickvals: BANDS.map((band) => band.top + band.height / 2),
     ticktext: BAND_LABELS.map(plotText),
     tickfont: { color: colour("soft") },
-    ticklabelstandoff: 6,
   });
   const xaxis = { ...timeAxis(), showgrid: false, showline: true, ticks: "outside", ticklen: 3, tickcolor: colour("line") };
   const layout = { height: bandsHeight + AXIS_PX, margin: timeMargins(), xaxis, yaxis, hovermode: false };

@@ -1,0 +1,73 @@
+"""What needs no browser."""
+
+import json
+import re
+
+import pytest
+
+import forerun
+from forerun.report.html import report
+from tests.html_report.results import two_devices
+from tests.samples import node, onnx_model, task, task_text, task_workload
+
+
+def data_of(page):
+    return json.loads(re.search(r'<script id="data"[^>]*>(.*?)</script>', page, re.DOTALL)[1])
+
+
+@pytest.fixture
+def model(write):
+    return write("model.onnx", onnx_model([node("Relu", "x", "y")], {"x": [64]}, ["y"]).SerializeToString())
+
+
+@pytest.mark.parametrize(
+    ("command", "labels"),
+    [
+        (["predict"], ["predicted"]),
+        (["measure", "--steps", 3], ["measured"]),
+        (["optimize", "--goal", "memory", "--iterations", 0], ["before", "after"]),
+    ],
+)
+def test_commands_write_it_beside_their_json(cli, model, tmp_path, command, labels):
+    assert cli(*command, model, "--json", "--report", tmp_path / "out.html").json["schema"] == 1
+    runs = data_of((tmp_path / "out.html").read_text(encoding="utf-8"))["runs"]
+    assert [run["label"] for run in runs] == labels
+
+
+@pytest.mark.parametrize("command", ["predict", "measure", "compare", "optimize"])
+def test_a_bad_destination_is_refused_and_nothing_is_lost(cli, model, tmp_path, command):
+    before = model.read_bytes()
+    assert "there is no folder" in cli(command, model, "--report", tmp_path / "none/out.html").error
+    assert "it is an input" in cli(command, model, "--report", model).error
+    assert model.read_bytes() == before
+
+
+def test_two_flags_cannot_name_one_file(cli, model, tmp_path):
+    out = tmp_path / "out"
+    assert "--report and --trace both name" in cli("predict", model, "--report", out, "--trace", out).error
+    assert "-o and --report both name" in cli("measure", model, "--report", out, "-o", out).error
+
+
+def test_too_many_nodes_are_refused(cli, write, tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "MOST_NODES", 1)
+    tasks = write("tasks.json", task_text(task("a"), task("b")))
+    assert "at most 1 nodes, not 2" in cli("predict", tasks, "--report", tmp_path / "out.html").error
+    assert not (tmp_path / "out.html").exists()
+
+
+def test_the_same_prediction_gives_the_same_page(prediction):
+    assert prediction.to_html() == prediction.to_html()
+
+
+@pytest.mark.parametrize(
+    ("costs", "hops"),
+    [("auto", ["a -> right"]), ("grappler", ["Send_a_0_from_left_to_right", "Recv_a_0_on_right"])],
+)
+def test_the_critical_path_has_its_transfers(costs, hops):
+    workload = task_workload(
+        task("a", 100, output_bytes=1000, device="left"),
+        task("early", 1, output_bytes=1, device="left"),
+        task("b", 100, "early", "a", device="right"),
+    )
+    (run,) = data_of(forerun.predict(workload, on=two_devices(), costs=costs).to_html())["runs"]
+    assert [run["name"][index] for index in run["critical"]] == ["a", *hops, "b"]
