@@ -31,11 +31,8 @@ LLAMA_70B = {
     "dtype": "bfloat16",
 }
 # Each with the sizes that transformers gives it by default.
-FULL_SIZE = {
-    "llama-70b": LLAMA_70B,
-    **{name: {"model_type": name} for name in "gpt2 opt phi3 mixtral qwen3_moe deepseek_v3 falcon".split()},
-    **{name: {"model_type": name} for name in "gemma2 t5 whisper bert vit resnet".split()},
-}
+_TYPES = "gpt2 opt phi3 mixtral qwen3_moe deepseek_v3 falcon gemma2 t5 whisper bert vit resnet"
+FULL_SIZE = {"llama-70b": LLAMA_70B} | {name: {"model_type": name} for name in _TYPES.split()}
 
 _SMALL = {
     "hidden_size": 128,
@@ -54,9 +51,17 @@ SMALL = {
     "deepseek_v3": {
         "model_type": "deepseek_v3",
         **_SMALL,
-        **{"num_key_value_heads": 4, "first_k_dense_replace": 1, "moe_intermediate_size": 64},
-        **{"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1},
-        **{"q_lora_rank": 48, "kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16},
+        "num_key_value_heads": 4,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 64,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "n_group": 2,
+        "topk_group": 1,
+        "q_lora_rank": 48,
+        "kv_lora_rank": 32,
+        "qk_rope_head_dim": 16,
+        "qk_nope_head_dim": 16,
         "v_head_dim": 32,
     },
     "t5": {"model_type": "t5", "d_model": 128, "d_kv": 32, "d_ff": 256, "num_layers": 2, "vocab_size": 500},
@@ -113,7 +118,7 @@ def really(workload):
 
 
 def real_peak(workload):
-    """From the profiler's record of every allocation, in the second step of a model that was built under it."""
+    """From the profiler's record of every allocation, in the second step of a model built under it."""
     from torch import profiler
 
     from forerun.formats.hf.architecture import real_step

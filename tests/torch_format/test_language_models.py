@@ -75,9 +75,7 @@ def test_a_serving_engine_copies_no_cache_and_makes_one_row_of_logits(small):
     moved = {node.op: node.bytes for node in step.nodes}
     assert "cat" not in moved
     assert moved["write_cache"] == 2 * 2 * 64 * 4
-    assert (
-        moved["fused_attention"] == 2 * 1024 * 64 * 4 + 2 * 128 * 4
-    )  # two heads of keys and values, not four
+    assert moved["fused_attention"] == 2 * 1024 * 64 * 4 + 2 * 128 * 4  # two heads, not four
 
 
 @pytest.mark.parametrize("engine", ["eager", "serving"])

@@ -13,7 +13,7 @@ Held = Mapping[str, tuple[str, Meta]]
 
 
 def as_eager(trace: Trace, cache: Held, released: Mapping[str, int]) -> Trace:
-    """A cache that was there before is stored at its new size, since each copy of a part replaces that part."""
+    """A cache that was there before is stored at its new size, since each part's copy replaces it."""
     sources, calls, results = trace.outline
     before = {source.name for source in sources if source.role == "cache"}
     sources = [

@@ -8,7 +8,7 @@ from forerun.formats.torch.rules import is_light, may_view
 
 
 def merge_linears(calls: Sequence[Call], stored: Collection[str]) -> list[Call]:
-    """Queries, keys and values come from one product, as do the gate and the way up of a feed-forward layer."""
+    """Queries, keys and values come from one product, as do a feed-forward layer's gate and way up."""
     siblings: dict[tuple[str, str], list[Call]] = defaultdict(list)
     for call in calls:
         is_linear = call.signature[:2] == (ATEN, "linear") and all(name in stored for name in call.inputs[1:])

@@ -17,12 +17,12 @@ from forerun.graph.workload import Bindings, Workload
 _NOTES = {
     "serving": "serving: attention, norms and activations are fused, the cache is written in place and holds "
     "just these tokens, and only the last token gets logits",
-    "train": "the optimizer is fused AdamW, with two moments in the type of the weights; no activation is recomputed",
-    "int8": "products read int8 weights with a scale for each row, and multiply in {}; embeddings and the head stay so",
-    "int4": f"products read int4 weights with a scale for each {GROUP}, and multiply in {{}}; "
-    "embeddings and the head stay so",
-    "experts": "tokens are taken to spread evenly over the experts; all are in memory, and those in use are read",
+    "train": "the optimizer is fused AdamW, with two moments in the weights' type; nothing is recomputed",
+    "int8": "int8 weights have a scale for each row; products, cache, embeddings and the head are in {}",
+    "int4": f"int4 weights have a scale for each {GROUP}; products, cache, embeddings and head are in {{}}",
+    "experts": "tokens are taken to spread evenly over the experts; all are held, and those in use are read",
 }
+_PER_LENGTH = "its plain PyTorch code loops over tokens or chunks, so each length needs a trace of its own"
 
 
 class Holdings(NamedTuple):
@@ -107,6 +107,8 @@ class HfModel:
         if key not in self._wired:
             if (trace := self._library.load(entry, setting.engine)) is None:
                 return self._wire(setting)
+            if any(guard.startswith("Eq(length,") and guard != "Eq(length, 1)" for guard in entry.guards):
+                trace = trace._replace(warnings=[*trace.warnings, _PER_LENGTH])
             outline = quantized(trace.outline, narrow, trace.head) if narrow else trace.outline
             has_experts = any(call.signature.type == "_grouped_mm" for call in outline.calls)
             self._wired[key] = _Wired(trace, Template(outline), has_experts)

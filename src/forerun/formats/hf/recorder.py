@@ -15,7 +15,7 @@ from forerun.errors import InputError
 from forerun.formats.hf.symbols import Blank, Symbols
 from forerun.formats.torch.outline import Call, Meta, Role, Signature, Source
 
-MOST_CALLS = 400_000
+MOST_CALLS = 250_000
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _PLAIN = (bool, int, float, str)
 _aten = torch.ops.aten

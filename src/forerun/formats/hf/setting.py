@@ -48,7 +48,7 @@ class Setting(NamedTuple):
 
     @property
     def symbols(self) -> dict[str, int]:
-        """What a trace calls the dimensions. `length` is that of the first pass, whose cache the next reads."""
+        """A trace's names for the dimensions. `length` is the first pass's, whose cache the next reads."""
         symbols = {name: size for name, size in self.dims.items() if name not in ("seq", "context")}
         if self.kind == "next":
             return symbols | {"length": self.dims["context"], "seq": self.dims["seq"]}

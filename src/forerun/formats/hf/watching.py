@@ -49,6 +49,7 @@ class Watcher:
             for owner, name, wrap in (
                 (transformers.AttentionInterface, "get_interface", self._attention_finder),
                 (transformers.Cache, "update", self._cache_update),
+                (masking_utils, "fast_all", lambda _: lambda *_: True),  # no input is padded
                 (masking_utils, "find_packed_sequence_indices", lambda _: lambda *_: None),  # none are packed
                 (
                     moe,
@@ -82,8 +83,8 @@ class Watcher:
 
     def _note(self, kind: str, start: int, inputs: Any, outputs: Any, **attributes: int) -> None:
         if all(isinstance(tensor, torch.Tensor) for tensor in (*inputs, *outputs)):
-            described = ([self._recorder.described(tensor) for tensor in side] for side in (inputs, outputs))
-            self.regions.append(Region(kind, start, self._position, *described, attributes))  # type: ignore[call-arg, arg-type]
+            read, made = ([self._recorder.described(tensor) for tensor in side] for side in (inputs, outputs))
+            self.regions.append(Region(kind, start, self._position, read, made, attributes))
 
     def _attention_finder(self, find: Callable[..., Any]) -> Callable[..., Any]:
         def attend(real: Any, module: Any, *arguments: Any, **keywords: Any) -> Any:

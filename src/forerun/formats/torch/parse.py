@@ -22,13 +22,15 @@ SCHEMA = (8, 20)
 """The newest that forerun is tested with. A new minor version adds fields; a new major one changes them."""
 _OLDEST_MAJOR = 7
 
-_DTYPES = dict(enumerate("unknown uint8 int8 int16 int32 int64 float16 float32 float64".split()))
-_DTYPES |= dict(enumerate("float32 complex64 complex128 bool bfloat16".split(), 9))  # 9: two float16
-_DTYPES |= dict(
-    enumerate(
-        "uint16 float8e4m3fn float8e5m2 float8e4m3fnuz float8e5m2fnuz float8e8m0 uint32 uint64".split(), 28
-    )
-)
+# By the number of the first of each run. Number 9 is a pair of float16, which has the size of a float32.
+_DTYPE_RUNS = {
+    0: "unknown uint8 int8 int16 int32 int64 float16 float32 float64",
+    9: "float32 complex64 complex128 bool bfloat16",
+    28: "uint16 float8e4m3fn float8e5m2 float8e4m3fnuz float8e5m2fnuz float8e8m0 uint32 uint64",
+}
+_DTYPES = {
+    number: name for first, run in _DTYPE_RUNS.items() for number, name in enumerate(run.split(), first)
+}
 _STORED: dict[str, Role] = {"parameter": "parameter", "buffer": "buffer", "tensor_constant": "buffer"}
 _PLAIN = ("as_int", "as_ints", "as_float", "as_floats", "as_string", "as_bool", "as_bools")
 

@@ -144,7 +144,7 @@ class _Wiring:
             self.effects.append(name)
 
     def _show_written(self, call: Call) -> None:
-        """A stored tensor has no buffer to hand on, so the result is a view of it that waits for the write."""
+        """A stored tensor has no buffer to hand on, so the result is a view that waits for the write."""
         signature = own_signature("join", (call.signature.inputs[0], _DONE), call.signature.outputs)
         self._edges += [self._ports[call.inputs[0]], (len(self._rows) - 1, 0)]
         key = _Applied(signature, frozenset(), True, False)
