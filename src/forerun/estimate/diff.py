@@ -212,7 +212,7 @@ def _settings(old: Saved, new: Saved) -> Iterator[tuple[str, object, object]]:
 
 
 def _main_basis(side: Saved) -> str:
-    """A cost model's own mix of fitted and borrowed curves follows the ops, and so does a guess."""
+    """Finer shares, such as fitted or borrowed, follow from the model's ops, so they are no mismatch."""
     return "given times" if side.share_by_basis.get("given", 0) > 0.5 else "priced ops"
 
 

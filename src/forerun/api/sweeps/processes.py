@@ -48,7 +48,7 @@ class _Helpers:
     """A thread for each child, which feeds it from the queue that the caller's process takes from too."""
 
     def __init__(self, chunks: Sequence[Chunk], packed: bytes) -> None:
-        self.waiting, self._packed = deque(chunks), packed
+        self.waiting, self._chunks, self._packed = deque(chunks), chunks, packed
         self._done: SimpleQueue[dict[int, Result]] = SimpleQueue()
         self.count, self.stopped = 0, False
 
@@ -64,7 +64,7 @@ class _Helpers:
 
     def add(self, child: Child) -> None:
         self.count += 1
-        Thread(target=self._feed, args=(child, self.waiting[-1]), daemon=True).start()
+        Thread(target=self._feed, args=(child, self._chunks[-1]), daemon=True).start()
 
     def _feed(self, child: Child, sample: Chunk) -> None:
         chunk = None
