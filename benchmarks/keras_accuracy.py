@@ -29,7 +29,7 @@ from forerun.runtimes.tensorflow.installed import ENVIRONMENT, PROBING_ENVIRONME
 
 APPLICATIONS = ("ResNet50", "MobileNetV2", "DenseNet121", "InceptionV3", "EfficientNetB0")
 SET_ASIDE = ("VGG16", "Xception", "MobileNetV3Large", "NASNetMobile", "ConvNeXtTiny")
-"""These had no part in choosing the classes of kernel and their terms."""
+"""The classes of kernel and their terms were chosen without these."""
 METHODS = ("calibrated", "roofline", "flops_over_peak", "grappler")
 MOST_MEAN_ERROR, MOST_CHAIN_ERROR = 0.15, 0.15
 

@@ -184,4 +184,5 @@ def test_compare_sets_fused_kernels_against_all_their_nodes(cli, tmp_path):
     for rows in document["op_types"], document["layers"], document["nodes"]:
         assert sum(row["measured_ns"] for row in rows) == document["measured_ns"]
         assert abs(rows[0]["miss_ns"]) >= abs(rows[1]["miss_ns"])
-    assert "predicted (roofline)" in cli("compare", path, "--steps", 1, "--costs", "roofline").out
+    shown = cli("compare", path, "--steps", 1, "--costs", "roofline", "--report", tmp_path / "r.html").out
+    assert "predicted (roofline)" in shown and "Gemm" in (tmp_path / "r.html").read_text(encoding="utf-8")

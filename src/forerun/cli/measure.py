@@ -11,7 +11,7 @@ from typer import Option
 from forerun.cli import options
 from forerun.cli.limits import Limits
 from forerun.cli.output import check_destination, print_json, say
-from forerun.cli.results import Outputs
+from forerun.cli.results import Outputs, Report, write_report
 from forerun.errors import InputError
 from forerun.units import parse_time_ns
 
@@ -76,10 +76,7 @@ def measure(
     """Run the model on this machine, and measure latency, ops and memory."""
     from forerun.api.measuring import measure
 
-    check_destination(output, model, running.inputs)
-    outputs.check(model, running.inputs)
-    if output and outputs.trace and output.resolve() == outputs.trace.resolve():
-        raise InputError(f"-o and --trace both name {output}")
+    outputs.check(model, running.inputs, output=output)
     with running.options(binding) as chosen:
         measurement = measure(model, threads=threads, concurrency=concurrency, **chosen)
     if output:
@@ -96,14 +93,17 @@ def compare(
     threads: options.Threads = None,
     binding: options.Binding,
     as_json: options.Json = False,
+    report: Report = None,
 ) -> None:
     """Set the prediction for this machine beside a measurement, largest misses first."""
     from forerun.api.measuring import compare
     from forerun.report.comparison import comparison_summary
     from forerun.report.terminal import show
 
+    check_destination(report, model, costs, running.inputs)
     with running.options(binding) as chosen:
         comparison = compare(model, costs=costs, threads=threads, **chosen)
+    write_report(report, comparison)
     for warning in comparison.warnings:
         say("warning", warning)
     if as_json:

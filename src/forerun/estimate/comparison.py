@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from forerun.estimate.displayable import Displayable
 from forerun.estimate.measurement import Measurement
 from forerun.estimate.node_times import apportion
 from forerun.estimate.prediction import SCHEMA, Prediction
@@ -30,7 +31,7 @@ class _Pair(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Comparison:
+class Comparison(Displayable):
     """Rows follow the kernels that really ran: each stands against the predicted nodes fused in it."""
 
     predicted: Prediction

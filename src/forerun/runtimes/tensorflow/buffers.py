@@ -13,6 +13,7 @@ FRESH_BYTES = "fresh bytes"
 # the free end of its heap back to the system once that is twice as large.
 _LEAST_MAPPED, _ALWAYS_MAPPED = 128 << 10, 32 << 20
 _FRAGMENTATION = 1.25
+_LEAST_GROWTH = 1 << 20  # smaller steps are gathered, or each would pay for a mapping of its own
 
 
 def in_place(nodes: Sequence[Node], fetches: Sequence[str]) -> dict[str, str]:
@@ -48,7 +49,7 @@ def fresh_bytes(nodes: Sequence[Node], reuses: Mapping[str, str]) -> dict[str, i
                 mapped[node.name] = size
             else:
                 held[tensor], live = size, live + size
-        if live > peak:
+        if live >= peak + _LEAST_GROWTH:
             growth[node.name], peak = live - peak, live
         live -= sum(held.pop(tensor, 0) for tensor in node.inputs if last_reader[tensor] == node.name)
     return mapped | growth if peak * _FRAGMENTATION > 2 * max(largest, _LEAST_MAPPED) else mapped

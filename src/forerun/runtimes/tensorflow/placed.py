@@ -18,6 +18,7 @@ def open_placed(saved_model: Path | None, stage: Stage, arena: bool) -> Call:
         options.get("inter_op_parallelism_threads", 1),
         cpus=options.get("device_count", {}).get("CPU", 1),
     )
+    settings.use_per_session_threads = True  # or the first session's count would hold for all
     tensors = [name if ":" in name or name[0] == "^" else f"{name}:0" for name in stage.outputs]
     try:
         opened = session.open_session(

@@ -147,6 +147,7 @@ def _products(draw: _Draw) -> Iterator[Op]:
 
 
 def _elementwise(draw: _Draw) -> Iterator[Op]:
+    shape: tuple[int, ...]
     for types in UNARY.values():
         for shape in draw.sizes(14 if "Relu" in types else 6):
             yield _op(draw.one_of(*types[:2]), shape)
