@@ -170,7 +170,8 @@ def test_a_cached_model_needs_neither_torch_nor_transformers_at_any_size(small):
     code = """if True:
         import sys, forerun
         for mode, dims in ("decode", {"batch": 7, "context": 900}), ("prefill", {"batch": 1, "seq": 1}):
-            forerun.predict(sys.argv[1], "2xl4", mode=mode, dims=dims, dtype="int4", engine="serving").to_dict()
+            options = dict(mode=mode, dims=dims, dtype="int4", engine="serving")
+            forerun.predict(sys.argv[1], "2xl4", **options).to_dict()
         print({"torch", "transformers", "huggingface_hub"} & set(sys.modules))"""
     assert subprocess.check_output([sys.executable, "-c", code, small["gemma2"]], text=True) == "set()\n"
 
