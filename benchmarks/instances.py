@@ -2,6 +2,11 @@
 
 The folder may be that of one collection, or one that holds `dagbench/` and `dnn-partitioning/`. If there is
 a `best_known.json` or a `best_solutions.json.gz` in it or beside it, results are held against those.
+
+    dagbench/NAME.json                                    a workflow's graph.json
+    dnn-partitioning/throughput-inputs/KIND/NAME.json     as in the authors' repository
+
+Files may be gzipped.
 """
 
 import argparse

@@ -20,7 +20,6 @@ _COLUMNS = (*_SIZES, "optimal", "seconds")
 _ONE_DEVICE = Cluster([Device("device")])
 
 
-
 def peak(graph: Operators, order: list[int]) -> int:
     """Fails if the order is not topological."""
     assert sorted(order) == sorted(graph.nodes)

@@ -39,10 +39,14 @@ def walked(space, new_chain, seed):
 @settings(max_examples=150)
 @given(seed=SEEDS, goal=st.sampled_from(GOALS), contiguous=st.booleans())
 def test_the_compiled_judge_agrees_with_the_simulator(seed, goal, contiguous):
-    space = Space(random_problem(seed, goal, 3 + seed % 12, 1 + seed % 3, contiguous=contiguous))
-    judge, random = new_judge(space), np.random.default_rng(seed)
+    problem = random_problem(seed, goal, 3 + seed % 12, 1 + seed % 3, contiguous=contiguous)
+    random = np.random.default_rng(seed)
+    start = random.integers(1 + seed % 3, size=len(problem.placement)).astype(np.int32)
+    space = Space(replace(problem, allowed=None, groups=None, placement=start))
+    judge = new_judge(space)
     for cut in (np.sort, np.array, np.sort):  # the same arrays serve again
         placement = cut(random.integers(space.devices, size=space.nodes)).astype(np.int32)
+        placement = np.where(space.allowed[np.arange(space.nodes), placement], placement, space.placement)
         expected = score(space, placement, space.order)
         assert judged(judge, placement, space.order.astype(np.int32), np.inf) == expected
 

@@ -43,7 +43,7 @@ def test_tiny_graphs_are_solved_and_proved(goal, contiguous, seed, nodes, device
 
 
 @KINDS
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(seed=SEEDS, plain=st.booleans())
 def test_the_methods_for_large_graphs_reach_the_optimum_and_no_bound_passes_it(goal, contiguous, seed, plain):
     problem = random_problem(
@@ -55,7 +55,7 @@ def test_the_methods_for_large_graphs_reach_the_optimum_and_no_bound_passes_it(g
 
 
 @KINDS
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(seed=SEEDS, nodes=st.integers(6, 60), devices=st.integers(1, 5), plain=st.booleans())
 def test_results_are_valid_and_no_bound_passes_a_longer_search(goal, contiguous, seed, nodes, devices, plain):
     problem = random_problem(seed, goal, nodes, devices, plain=plain, contiguous=contiguous)

@@ -24,7 +24,7 @@ class Space:
         self.program = program = problem.program
         self.wiring = wiring = program.wiring
         self.machine = program.machine
-        self.nodes, self.devices = program.duration_ns.shape
+        self.nodes, self.devices = len(program.nodes), len(program.cluster.devices)
         self.contiguous = problem.contiguous and problem.goal == "throughput"
         self.unit = _units(problem.groups, self.nodes)
         self.units = int(self.unit.max(initial=-1)) + 1
@@ -63,7 +63,7 @@ class Space:
         return able
 
     def _start(self) -> Indices:
-        first = self.allowed.argmax(axis=1).astype(np.int32)
+        first: Indices = self.allowed.argmax(axis=1).astype(np.int32)
         given = self.problem.placement
         if given is None:
             return first
@@ -84,7 +84,8 @@ class Space:
     @cached_property
     def duration_ns(self) -> Int64s:
         """By [node, device]; `most_ns` where the node is not allowed."""
-        return np.where(self.allowed, np.minimum(self.program.duration_ns, self.most_ns), self.most_ns)
+        cut_off = np.minimum(self.program.duration_ns, self.most_ns)
+        return np.where(self.allowed, cut_off, self.most_ns).astype(np.int64, copy=False)
 
     @cached_property
     def tight(self) -> bool:
@@ -141,7 +142,7 @@ class Space:
             time_ns = (machine.latency_ns[ends][linked].min() + moving) * wiring.repeats[wiring.tensor_node]
         if (linked.sum(axis=1) < self.devices - 1).any():  # an empty tensor needs no link
             time_ns[wiring.tensor_bytes == 0] = 0
-        return np.minimum(time_ns * wiring.tensor_travels, self.most_ns).astype(np.int64)
+        return np.array(np.minimum(time_ns * wiring.tensor_travels, self.most_ns), np.int64)
 
 
 def largest(index: Indices, values: Int64s, count: int) -> Int64s:
@@ -164,11 +165,11 @@ def _step_bytes(program: Program) -> Int64s:
     least = wiring.tensor_bytes * (storage.held & wiring.tensor_travels)
     # Tensors that may share a buffer count once, and a view holds no more than what it views.
     family = np.arange(len(least))
-    for tensor in np.flatnonzero((storage.alias >= 0) | (storage.reuse >= 0)).tolist():
-        viewed = storage.alias[tensor]
-        family[tensor] = family[viewed if viewed >= 0 else storage.reuse[tensor]]
+    for sharer in np.flatnonzero((storage.alias >= 0) | (storage.reuse >= 0)).tolist():
+        viewed = storage.alias[sharer]
+        family[sharer] = family[viewed if viewed >= 0 else storage.reuse[sharer]]
         if viewed >= 0:
-            least[tensor] = min(wiring.tensor_bytes[tensor], least[viewed])
+            least[sharer] = min(wiring.tensor_bytes[sharer], least[viewed])
     node = np.concatenate((owners(wiring.input_start), wiring.tensor_node))
     tensor = np.concatenate((wiring.input_tensor, np.arange(len(least))))
     nodes, families = distinct(node, family[tensor])

@@ -17,6 +17,8 @@ from forerun.optimizers.search.space import Space
 
 DEFAULT_SECONDS = 5.0
 _REPORT_SECONDS = 0.1
+# For each node and edge: the time kept back to end the last sweep and to judge what the chains found.
+_WIND_DOWN_SECONDS = 3e-7
 # What a turn of an exact method, some milliseconds of work, is worth when the budget is in moves.
 _MOVES_PER_TURN = 10_000
 
@@ -65,6 +67,7 @@ class Tracker:
         self.seconds = budget.time_limit_s
         if self.seconds is None:
             self.seconds = DEFAULT_SECONDS if self.iterations is None else math.inf
+        self.seconds -= min(self.seconds / 4, _WIND_DOWN_SECONDS * (space.nodes + len(space.edges.source)))
         self.workers = max(1, budget.workers or config.NUMBA_DEFAULT_NUM_THREADS)
         self.random = np.random.default_rng(budget.seed % 2**64)
         self.moves = 0

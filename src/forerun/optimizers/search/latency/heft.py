@@ -33,7 +33,7 @@ class _Lanes(NamedTuple):
 
     device: Indices
     gaps: Int64s
-    count: Indices
+    gap_count: Indices
     shortest_ns: int
     """A gap below this is of use to no task."""
 
@@ -127,7 +127,7 @@ def _place(
 
 @inlined
 def _first_fit(lanes: _Lanes, lane: int, ready_ns: int, duration_ns: int) -> int:
-    gaps, low, high = lanes.gaps, 0, lanes.count[lane] - 1
+    gaps, low, high = lanes.gaps, 0, lanes.gap_count[lane] - 1
     while low < high:
         middle = (low + high) >> 1
         if gaps[lane, middle, _CLOSES] < ready_ns + duration_ns:
@@ -141,7 +141,7 @@ def _first_fit(lanes: _Lanes, lane: int, ready_ns: int, duration_ns: int) -> int
 
 @inlined
 def _occupy(lanes: _Lanes, lane: int, gap: int, start_ns: int, end_ns: int) -> None:
-    gaps, count = lanes.gaps, lanes.count[lane]
+    gaps, count = lanes.gaps, lanes.gap_count[lane]
     opens_ns = gaps[lane, gap, _OPENS]
     gaps[lane, gap, _OPENS] = end_ns
     if start_ns - opens_ns < max(lanes.shortest_ns, start_ns == end_ns):
@@ -156,4 +156,4 @@ def _occupy(lanes: _Lanes, lane: int, gap: int, start_ns: int, end_ns: int) -> N
         for index in range(count):
             for side in range(2):
                 gaps[lane, index, side] = gaps[lane, count + index, side]
-    lanes.count[lane] = count
+    lanes.gap_count[lane] = count

@@ -44,7 +44,7 @@ class Tasks(NamedTuple):
     """Per node: -1 if it runs before its host, 1 if after, and 0 for a task."""
 
     def restrict(self, order: Integers) -> Indices:
-        return order[self.side[order] == 0].astype(np.int32)
+        return np.array(order[self.side[order] == 0], np.int32)
 
     def expand(self, placement: Integers, order: Integers) -> tuple[Integers, Integers]:
         place = inverse(order, len(self.host)).astype(np.int64)

@@ -203,12 +203,12 @@ def _through(edges: Edges, walk: Walk, paths: _Paths, low: int, high: int, limit
         state[_FREE, device] = state[_FREE_BEFORE, device]
     for place in range(low, high):
         node = np.uint32(walk.order[place])  # unsigned, to spare the test for a negative index
-        device = np.uint32(walk.placement[node])
-        start_ns = state[_FREE, device]
+        home = np.uint32(walk.placement[node])
+        start_ns = state[_FREE, home]
         for edge in range(np.uint32(edges.in_start[node]), np.uint32(edges.in_start[node + np.uint32(1)])):
             start_ns = max(start_ns, paths.end_ns[np.uint32(edges.source[edge])] + paths.delay_ns[edge])
-        end_ns = paths.end_ns[node] = state[_FREE, device] = start_ns + paths.duration_ns[node]
-        longest_ns = max(longest_ns, end_ns + max(paths.exit_ns[node], state[_ONWARD, device]))
+        end_ns = paths.end_ns[node] = state[_FREE, home] = start_ns + paths.duration_ns[node]
+        longest_ns = max(longest_ns, end_ns + max(paths.exit_ns[node], state[_ONWARD, home]))
         if longest_ns > limit_ns:
             return longest_ns
     for device in range(devices):

@@ -42,7 +42,8 @@ class Blocks:
 
     @cached_property
     def allowed(self) -> Flags:
-        return totals(self.block, (~self.space.allowed).astype(np.int64), self.count) == 0
+        able: Flags = totals(self.block, (~self.space.allowed).astype(np.int64), self.count) == 0
+        return able
 
     @cached_property
     def shares(self) -> Shares:

@@ -80,7 +80,7 @@ def new_table(stages: Stages, limit_ns: int, most_ideals: int) -> Table:
     ideals = min(most_ideals, _MOST_ENTRIES // (states + words))
     table = Table(
         counts=np.array([1, 1, limit_ns, -1, -1]),
-        keys=np.random.default_rng(0).integers(2**62, size=blocks),
+        keys=np.random.default_rng(0).integers(2**62, size=len(stages.share_ns)),
         buckets=np.zeros(2 << ideals.bit_length(), np.int32),
         members=np.zeros((ideals, words), np.int64),
         load_ns=np.empty((ideals, states), np.int64),
@@ -296,4 +296,4 @@ def _find(table: Table, key: int, size: int) -> int:
     push(table.queue, 0, table.counts[QUEUED], size, row, row)
     table.counts[IDEALS] += 1
     table.counts[QUEUED] += 1
-    return row
+    return int(row)

@@ -30,7 +30,7 @@ def balance(tracker: Tracker) -> None:
         split_along_order(tracker, in_line)
     elif tracker.value is not None:  # the order changes no load
         tracker.exhausted = True
-    if tracker.open and not split_exactly(tracker, in_line, 0.7 if space.contiguous else 0.05):
+    if tracker.open and not split_exactly(tracker, in_line, 0.85 if space.contiguous else 0.05):
         for _ in zip(range(_OTHER_ORDERS), tracker.turns(0.1, least=2), strict=False):
             split_along_order(tracker, in_line, shuffled=True)
     if simulated:
@@ -73,4 +73,5 @@ def _room_for_residents(tracker: Tracker) -> Int64s:
         return space.capacity
     timeline = simulate(space.program, best.placement, order=best.order)
     live = needed_bytes(space, timeline) - timeline.persistent_bytes - timeline.input_bytes
-    return space.capacity - np.where(live > 0, live, live.max())
+    room: Int64s = space.capacity - np.where(live > 0, live, live.max())
+    return room

@@ -39,7 +39,7 @@ class _Fleet(NamedTuple):
 
 
 def _fleet(space: Space) -> _Fleet:
-    kinds = []
+    kinds: list[list[int]] = []
     for devices in device_kinds(space):
         alike: dict[bytes, list[int]] = {}
         for device in devices:
