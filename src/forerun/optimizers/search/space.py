@@ -171,7 +171,7 @@ def _step_bytes(program: Program) -> Int64s:
         if viewed >= 0:
             least[sharer] = min(wiring.tensor_bytes[sharer], least[viewed])
     node = np.concatenate((owners(wiring.input_start), wiring.tensor_node))
-    tensor = np.concatenate((wiring.input_tensor, np.arange(len(least))))
+    tensor: Int64s = np.concatenate((wiring.input_tensor, np.arange(len(least))))
     nodes, families = distinct(node, family[tensor])
     pair = np.searchsorted(
         nodes.astype(np.int64) << 32 | families, node.astype(np.int64) << 32 | family[tensor]
