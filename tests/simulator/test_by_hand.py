@@ -215,3 +215,14 @@ def test_a_long_chain_listed_backwards_needs_no_recursion():
 def test_a_misspelt_kind_is_pointed_out(caplog):
     forerun.predict(task_workload(task("t", {"cpu": 9, "gpuu": 2})), MIXED)
     assert 'is it "gpu"' in caplog.text
+
+
+@pytest.mark.parametrize(("policy", "peak_bytes"), [("in-order", 100), ("lifo", 200)])
+def test_a_buffer_is_not_reused_while_another_order_still_needs_it(policy, peak_bytes):
+    tasks = (
+        task("a", output_bytes=100),
+        task("reader", 10, "a"),
+        task("b", 10, {"task": "a", "bytes": 0}, output_bytes=100),
+    )
+    workload = Workload(task_workload(*tasks).graph, reuses={"b": "a"})
+    assert forerun.predict(workload, ONE, policy=policy).devices["d"].peak_bytes == peak_bytes

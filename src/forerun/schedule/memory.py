@@ -124,7 +124,9 @@ def find_lifetimes(
                 buffer = _buffer_on(wiring, machine, run, memory, storage.alias[tensor], device)
             elif storage.reuse[tensor] >= 0:
                 earlier = memory.home[storage.reuse[tensor]]
-                if memory.place[earlier] == device and memory.bytes[earlier] >= memory.bytes[tensor]:
+                # In another order than the runtime planned for, the earlier tensor may still be needed.
+                spare = memory.place[earlier] == device and memory.dead[earlier] <= end
+                if spare and memory.bytes[earlier] >= memory.bytes[tensor]:
                     buffer, memory.bytes[tensor] = earlier, 0
             memory.home[tensor] = buffer
             memory.dead[buffer] = max(
