@@ -3,9 +3,10 @@
     python benchmarks/accuracy.py [DATA_DIR] [--json] [--threads N ...] [--rounds N] [--keras DIR]
 
 DATA_DIR holds ONNX models, as models/folder.py describes; if it holds none, the zoo is built into it.
-Passes of the calibration and runs of the models take turns. The truth is the mean of the middle half of a model's
-turns, and its repeatability is how far odd and even turns differ. Grappler itself reads only TensorFlow graphs:
-its rules are applied here, and `--keras` runs it, with the rest of keras_accuracy.py. Exits with 1 on a missed target.
+Passes of the calibration and runs of the models take turns. The truth is the mean of the middle half of a
+model's turns, and its repeatability is how far odd and even turns differ. Grappler itself reads only
+TensorFlow graphs: its rules are applied here, and `--keras` runs it, with the rest of keras_accuracy.py.
+Exits with 1 if a target is missed.
 """
 
 import argparse

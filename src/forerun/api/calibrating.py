@@ -46,7 +46,7 @@ def calibrate(
     if calibration.noisy:
         noise = max(curves.noise for curves in calibration.threads.values())
         logging.getLogger("forerun").warning(
-            "the machine was too noisy to trust (passes differed by %.0f%%); calibrate again when it is quiet",
+            "the machine was too noisy to trust (passes differed by %.0f%%); try again when it is quiet",
             100 * noise,
         )
     if not output:

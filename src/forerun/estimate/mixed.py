@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from forerun.costs.model import CostModel, Costs
+from forerun.graph.graph import Graph
 from forerun.graph.op import Op
 from forerun.graph.work import Free
 from forerun.graph.workload import Workload
@@ -38,6 +39,10 @@ class _Mixed(CostModel):
         self.caveat = "; ".join(caveats)
         warnings = tuple(dict.fromkeys(warning for run in runs.values() for warning in run.warnings))
         return replace(runs[max(load, key=load.__getitem__)], warnings=warnings)
+
+    def on_other_devices(self, graph: Graph, cluster: Cluster) -> CostModel:
+        others = {model: model.on_other_devices(graph, cluster) for model in self._models}
+        return _Mixed(cluster, [others[self._of[name]] for name in cluster.names])
 
     def price(self, op: Op, device: Device) -> Costs:
         return self._of[device.name].price(op, device)

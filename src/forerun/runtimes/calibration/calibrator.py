@@ -86,7 +86,7 @@ class Calibrator(ABC):
 
     @abstractmethod
     def kernels(self, op: Op) -> Sequence[Kernel] | None:
-        """None if the op has no class, and empty if it takes no time. Only probes of one kernel are fitted."""
+        """None if the op has no class; empty if it takes no time. Only probes of one kernel are fitted."""
 
     @abstractmethod
     def guess(self, op: Op) -> Sequence[Kernel]:

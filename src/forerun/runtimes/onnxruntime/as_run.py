@@ -109,7 +109,7 @@ def _in_order_of(
 
 
 def running(nodes: Sequence[Node], *, starts: bool = False) -> list[Node]:
-    """All that the runtime left in its graph runs, shape arithmetic too, and only stored tensors are constant.
+    """All that the runtime left runs, shape arithmetic too, and only stored tensors are constant.
 
     A kernel's scratch memory is one more output, which nothing reads.
     """

@@ -40,7 +40,7 @@ _IN_PLACE = frozenset(
 _RESIDUAL = 3
 _FLOAT = 4
 
-# Measured on the zoo; docs/accuracy.md has the spread.
+# Rules of thumb, on the safe side: the arena grows in powers of two, and loading copies weights to pack them.
 _ARENA_PER_LIVE_BYTE = 1.0
 _LOADING_PER_WEIGHT_BYTE = 1.0
 _SESSION_BYTES = 16 << 20

@@ -1,7 +1,7 @@
 """Matrix products and recurrent layers.
 
-MLAS multiplies panels of the right side, 16 columns wide, by a few rows of the left side at a time. A constant
-right side is laid out in panels on loading; a computed one on each run.
+MLAS multiplies panels of the right side, 16 columns wide, by a few rows of the left side at a time.
+A constant right side is laid out in panels on loading; a computed one on each run.
 """
 
 from forerun.formats.onnx.rules.common import MICROSOFT

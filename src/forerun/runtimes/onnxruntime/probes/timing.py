@@ -22,7 +22,8 @@ from forerun.runtimes.onnxruntime.session import end_profiling, open_session, se
 
 _BENCHES = 8
 _LEAST_PASSES, _MOST_PASSES = 3, 25
-_SHARE_OF_LOADING = 0.2
+_SHARE_OF_LOADING = 0.35
+_SHARE_BEFORE_FITTING = 0.85  # reading the profiles and fitting take the rest
 _CHAIN = 100  # rounds of shape arithmetic
 _LAYER = 512  # a square float32 weight of this side is 1 MiB
 _LAYERS = (1, 4, 10, 16, 28, 64)
@@ -190,7 +191,10 @@ def time_probes(threads: Sequence[int], seconds: float) -> dict[int, Timings]:
     for done in range(1, _MOST_PASSES + 1):
         probes.run()
         passes = min(
-            max((seconds - (loaded - start)) / (time.monotonic() - loaded) * done, _LEAST_PASSES),
+            max(
+                (_SHARE_BEFORE_FITTING * seconds - (loaded - start)) / (time.monotonic() - loaded) * done,
+                _LEAST_PASSES,
+            ),
             _MOST_PASSES,
         )
         progress(_SHARE_OF_LOADING + (1 - _SHARE_OF_LOADING) * min(done / passes, 1))
