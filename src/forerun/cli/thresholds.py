@@ -29,7 +29,7 @@ class Allowance(NamedTuple):
         from forerun.report.diffs import FIGURES, relative, signed
 
         change, (label, write) = diff.totals[self.key], FIGURES[self.key]
-        if change.amount <= max(self.amount, self.share * change.old):
+        if change.amount <= self.amount or change.amount <= self.share * change.old:
             return None
         rise = ", ".join(filter(None, (signed(change, write), relative(change))))
         return f"{label} rose from {write(change.old)} to {write(change.new)} ({rise}), over {self.typed}"
@@ -42,7 +42,7 @@ class Thresholds:
     max_flops_increase: Annotated[str | None, _option("1GFLOP", "the FLOPs rose")] = None
 
     def allowances(self) -> list[Allowance]:
-        given = (
+        given: tuple[tuple[Any, ...], ...] = (
             ("latency_ns", "--max-latency-increase", self.max_latency_increase, units.parse_time_ns, "2ms"),
             ("peak_bytes", "--max-memory-increase", self.max_memory_increase, units.parse_bytes, "64MiB"),
             ("flops", "--max-flops-increase", self.max_flops_increase, units.parse_flops, "1GFLOP"),

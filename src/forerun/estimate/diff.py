@@ -184,8 +184,8 @@ def _drop_renamed(old: dict[str, _Layer], new: dict[str, _Layer]) -> int:
     return renamed
 
 
-def _settings(old: Saved, new: Saved) -> Iterator[tuple[str, object, object]]:
-    """Finer differences are left out where a coarser one explains them."""
+def _settings(old: Saved, new: Saved) -> Iterator[tuple[object, ...]]:
+    """What, old and new. Finer differences are left out where a coarser one explains them."""
     if same_devices := old.devices.keys() == new.devices.keys():
         is_rated = not any(
             side.measured or side.cost_model in ("calibrated", "profile") for side in (old, new)

@@ -28,7 +28,7 @@ def sweep_summary(sweep: Sweep) -> list[RenderableType]:
     remarks = [*_legend(sweep), *_remarks(sweep)]
     if hidden := len(sweep.rows) - len(shown):
         remarks.append(("note", f"{hidden:,} more rows are in -o FILE.csv or --json"))
-    lines = ([*cells(sweep, row), _verdict(row)] for row in shown)
+    lines = ([*map(literal, cells(sweep, row)), _verdict(row)] for row in shown)
     return [
         literal(f"{sweep.model}: {counts(sweep)}", "bold"),
         table([*headings(sweep), ""], lines, left=(0, len(headings(sweep)))),

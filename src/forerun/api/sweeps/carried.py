@@ -30,7 +30,7 @@ def carried_state(costs: Any, pilot: Workload) -> dict[str, Any] | None:
 
     It does for ONNX Runtime, unless the graph is cut at a fed tensor, whose size is then written into it.
     """
-    state = vars(costs)
+    state: dict[str, Any] = vars(costs)
     calibrator = state["_calibrator"]
     if type(calibrator) is not OnnxRuntimeCalibrator or state["_probe"] or pilot.bindings.feeds:
         return None

@@ -54,7 +54,7 @@ def prepare(
 ) -> Prepared:
     """`given` has a cluster for each target, or None for the model's default."""
     variant = _pilot(job, grid.variants)
-    pilot, clusters, refused = job.bind(variant), [], {}
+    pilot, clusters, refused = job.bind(variant), [], dict[int, Result]()
     for site, named in enumerate(given):
         cluster = named or (pilot.planned.cluster if pilot.planned else load_cluster(threads=threads))
         clusters.append(cluster)
