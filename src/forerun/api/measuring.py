@@ -24,6 +24,7 @@ class MeasureOptions(LoadOptions, total=False):
     steps: int | None
     provider: str | None
     inputs: Given
+    allow_pickle: bool
     timeout_s: float | None
     on_progress: Callable[[str], object] | None
 
@@ -46,7 +47,8 @@ def compare(
     workload, running = _loaded(model, options)
     timeout_s = running.get("timeout_s", DEFAULT_TIMEOUT_S)
     # Both sides must be about the same sizes, or a miss says nothing of the costs.
-    known = with_real_shapes(workload, running["inputs"], timeout_s=timeout_s)
+    allow_pickle = running.get("allow_pickle", False)
+    known = with_real_shapes(workload, running["inputs"], timeout_s=timeout_s, allow_pickle=allow_pickle)
     predicted = predict(known, costs=costs, threads=threads)
     return Comparison(predicted, _measure(workload, running, threads, 0))
 

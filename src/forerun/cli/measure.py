@@ -24,11 +24,15 @@ class Running:
     """The flags that say how a model is run."""
 
     runtime: Annotated[
-        str | None, Option(metavar="NAME", help="onnxruntime or tensorflow. Default: the format's own.")
+        str | None,
+        Option(metavar="NAME", help="onnxruntime, tensorflow or torch. Default: the format's own."),
     ] = None
     provider: Annotated[
-        str | None, Option(metavar="NAME", help="ONNX Runtime's execution provider. Default: cpu.")
+        str | None, Option(metavar="NAME", help="ONNX Runtime's provider, or cuda for torch. Default: cpu.")
     ] = None
+    allow_pickle: Annotated[
+        bool, Option("--allow-pickle", help="Trust a .pt2 file: loading it can run code hidden in it.")
+    ] = False
     steps: Annotated[
         int | None, Option(min=1, metavar="N", help="Timed runs. Default: two seconds of them, at least 5.")
     ] = None
@@ -51,6 +55,7 @@ class Running:
                 **binding.options(),
                 "runtime": self.runtime,
                 "provider": self.provider,
+                "allow_pickle": self.allow_pickle,
                 "steps": self.steps,
                 "inputs": self.inputs,
                 "timeout_s": timeout_ns / 1e9,

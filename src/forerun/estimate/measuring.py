@@ -58,6 +58,7 @@ class MeasuringCostEstimator(CostEstimator):
         runtime: str | None = None,
         provider: str | None = None,
         inputs: Given = None,
+        allow_pickle: bool = False,
         timeout_s: float | None = DEFAULT_TIMEOUT_S,
         on_progress: Callable[[str], object] | None = None,
     ) -> None:
@@ -66,21 +67,23 @@ class MeasuringCostEstimator(CostEstimator):
         if not 0 <= concurrency <= MAX_THREADS:
             raise InputError(f"concurrency must be from 0 to {MAX_THREADS:,}, not {concurrency}")
         self._device = _this_machine(cluster, provider)
-        self._setup = Setup(self._device.threads or core_count(), self._device.slots, provider)
+        threads = self._device.threads or core_count()
+        self._setup = Setup(threads, self._device.slots, provider, concurrency, allow_pickle)
         if self._setup.threads > MAX_THREADS:
             raise InputError(f"threads must be at most {MAX_THREADS:,}, not {self._setup.threads}")
         self._steps, self._concurrency, self._timeout_s = steps, concurrency, timeout_s
-        self._runtime_name, self._given = runtime, read_inputs(inputs)
+        self._runtime_name, self._stated = runtime, read_inputs(inputs)
         self._tell = on_progress or (lambda stage: None)
 
     def initialize(self, workload: Workload) -> None:
         self._runtime = runtime_for(workload, self._runtime_name)
         check_room(workload)
+        self._given = self._runtime.examples(workload) | self._stated
         self._inputs = make_inputs(workload, self._given)
         super().initialize(workload)
 
     def predict_costs(self, graph: Graph) -> Measurement:
-        workload, seen = self.workload.with_graph(graph), Bindings()
+        workload, seen = self._runtime.settle(self.workload.with_graph(graph), self._setup), Bindings()
         inputs = self._inputs
         if graph is not self.workload.graph:
             inputs = make_inputs(workload) | inputs
@@ -107,7 +110,7 @@ class MeasuringCostEstimator(CostEstimator):
                 self._tell("profiling")
                 expected = min(timed.samples_ns), int(workload.graph.repeats.sum())
                 kernels = process.call(timing.profile_job, runtime, job, *expected)
-            live_bytes = None
+            live_bytes = timed.device_bytes
             if timed.on_host and timed.running_bytes is not None:
                 with child("weighing", **timing.MEMORY_ENVIRONMENT) as process:
                     live_bytes = process.call(timing.weigh_job, runtime, job)
@@ -210,7 +213,7 @@ def _range(samples_ns: Sequence[int], latency_ns: int) -> tuple[int, int] | None
 
 def _overheads(runs: _Runs, persistent_bytes: int) -> dict[str, int]:
     """What the operating system saw on top of weights and live tensors."""
-    if runs.live_bytes is None:
+    if runs.live_bytes is None or not runs.timing.on_host:
         return {}
     return {
         "arena": max((runs.timing.running_bytes or 0) - runs.live_bytes, 0),

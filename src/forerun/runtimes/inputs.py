@@ -190,6 +190,8 @@ def _table_rows(op: Op, slot: int) -> int | None:
     if op.type in _LOOK_UPS and slot == 1 and op.input(0).known and op.input(0).dims:
         axis = int(op.values[2]) if op.type == "GatherV2" and 2 in op.values else op.attribute("axis", 0)
         return int(op.input(0).dims[op.attribute("gather_axis", axis)])
+    if op.type == "embedding" and slot == 1:
+        return op.input(0).dims[0]
     if op.type == "EmbedLayerNormalization" and slot in (0, 1):
         return op.input(4 if slot else 2).dims[0]
     if op.type == "OneHot" and slot == 0 and 1 in op.values:

@@ -13,8 +13,8 @@ from forerun.graph.workload import Bindings, Workload
 from forerun.runtimes.inputs import Arrays
 
 # By the domain of a graph's ops. Each runtime has a module `measuring` with a `RUNTIME`.
-_BY_DOMAIN = {ONNX_DOMAIN: "onnxruntime", "tensorflow": "tensorflow"}
-_OTHER_NAMES = {"ort": "onnxruntime", "onnx": "onnxruntime", "tf": "tensorflow"}
+_BY_DOMAIN = {ONNX_DOMAIN: "onnxruntime", "tensorflow": "tensorflow", "aten": "torch"}
+_OTHER_NAMES = {"ort": "onnxruntime", "onnx": "onnxruntime", "tf": "tensorflow", "pytorch": "torch"}
 
 Purpose = Literal["time", "profile", "memory"]
 """A session to time has the runtime's defaults. One for memory gives back each tensor as it dies."""
@@ -27,6 +27,9 @@ class Setup:
     slots: int = 1
     """Ops that may run at once, in a runtime that does so."""
     provider: str | None = None
+    concurrency: int = 0
+    allow_pickle: bool = False
+    """Whether the user trusts a file that can run code as it is loaded."""
 
 
 @dataclass(frozen=True)
@@ -65,12 +68,24 @@ class Session(ABC):
     def profile(self, runs: int) -> list[list[Kernel]]:
         """The kernels of each of so many runs, in the order of their start."""
 
+    def allocator_peak(self) -> int | None:
+        """The most bytes that one more run holds on a GPU, without its inputs, if the runtime counts them."""
+        return None
+
 
 class Runtime(ABC):
     """`open` is called in a child process, and it alone may import the runtime itself."""
 
     name: ClassVar[str]
     title: ClassVar[str]
+
+    def settle(self, workload: Workload, setup: Setup) -> Workload:
+        """The workload as it is written for this setup. Refuses what cannot be run."""
+        return workload
+
+    def examples(self, workload: Workload) -> Arrays:
+        """Inputs that came with the model, which are better than made-up ones."""
+        return {}
 
     @abstractmethod
     def prepare(self, workload: Workload, inputs: Arrays, setup: Setup, folder: Path) -> Job:

@@ -23,15 +23,20 @@ def depends_on_data(workload: Workload) -> bool:
 
 
 def with_real_shapes(
-    workload: Workload, inputs: Given = None, *, timeout_s: float | None = DEFAULT_TIMEOUT_S
+    workload: Workload,
+    inputs: Given = None,
+    *,
+    timeout_s: float | None = DEFAULT_TIMEOUT_S,
+    allow_pickle: bool = False,
 ) -> Workload:
     """Runs the model once, on made-up inputs by default, unless it leaves nothing to its data."""
     if not workload.model or not depends_on_data(workload):
         return workload
     runtime = runtime_for(workload)
     check_room(workload)
-    arrays = make_inputs(workload, read_inputs(inputs))
-    return with_observed(workload, runtime.observe(workload, arrays, Setup(core_count()), timeout_s))
+    arrays = make_inputs(workload, runtime.examples(workload) | read_inputs(inputs))
+    setup = Setup(core_count(), allow_pickle=allow_pickle)
+    return with_observed(workload, runtime.observe(workload, arrays, setup, timeout_s))
 
 
 def with_observed(workload: Workload, seen: Bindings) -> Workload:

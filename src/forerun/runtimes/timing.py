@@ -33,6 +33,8 @@ class Timing(NamedTuple):
     """How far resident memory rose while the model was loaded."""
     running_bytes: int | None
     """How far it then rose during the runs."""
+    device_bytes: int | None
+    """As `Session.allocator_peak`."""
 
 
 def _timed(run: Callable[[], object]) -> int:
@@ -60,7 +62,7 @@ def time_job(runtime: Runtime, job: Job, steps: int | None, concurrency: int) ->
         wall_ns = time.perf_counter_ns() - start
     gc.enable()
     facts = session.version, session.provider, session.on_host
-    return Timing(samples_ns, wall_ns, *facts, loading_bytes, _growth(before))
+    return Timing(samples_ns, wall_ns, *facts, loading_bytes, _growth(before), session.allocator_peak())
 
 
 def profile_job(runtime: Runtime, job: Job, latency_ns: int, kernels: int) -> list[list[Kernel]]:

@@ -1,6 +1,7 @@
 """Exported programs and modules in memory. They are described as a file would be, without their weights."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from forerun.errors import InputError
@@ -22,7 +23,7 @@ def read_module(module: Any, example_inputs: object) -> TorchModel:
         raise InputError(
             f"torch.export cannot trace {name} with these inputs: {first_line(error)}"
         ) from error
-    return read_exported(exported, name)
+    return replace(read_exported(exported, name), module=module)
 
 
 def read_exported(exported: Any, name: str = "ExportedProgram") -> TorchModel:

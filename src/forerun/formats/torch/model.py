@@ -31,6 +31,10 @@ class TorchModel:
     program: Program = field(repr=False)
     path: Path | None = None
     exported: Any = field(default=None, repr=False)
+    module: Any = field(default=None, repr=False)
+    """If forerun made the export."""
+    module: Any = field(default=None, repr=False)
+    """If forerun made the export."""
 
     def bind(self, bindings: Bindings) -> Workload:
         if bindings.signature:

@@ -26,7 +26,7 @@ from forerun.graph.workload import Workload
 _CALIBRATORS = {
     "onnxruntime": (ONNX_DOMAIN, "OnnxRuntimeCalibrator"),
     "tensorflow": ("tensorflow", "TensorFlowCalibrator"),
-    "torch": ("torch", "TorchCalibrator"),
+    "torch": ("aten", "TorchCalibrator"),
 }
 SEGMENT = " from "
 

@@ -1,0 +1,135 @@
+"""What eager PyTorch adds to a graph on a CPU: scratch, tensors that Python keeps, and the host's work."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import accumulate
+from os.path import commonprefix
+
+from forerun.formats.torch.ops import OpMaker
+from forerun.formats.torch.outline import Meta, own_signature
+from forerun.graph.builder import graph_of
+from forerun.graph.graph import Node
+from forerun.graph.op import Op
+from forerun.graph.tensor import TensorSpec
+from forerun.graph.work import Convolution, Free, pieces
+from forerun.graph.workload import Workload
+from forerun.runtimes.heap import ALWAYS_MAPPED, FRESH_BYTES, LEAST_MAPPED
+from forerun.runtimes.torch.buffers import Buffer, buffers
+from forerun.runtimes.torch.kernels import MODULE_CALLS
+from forerun.runtimes.torch.layouts import is_channels_last, is_contiguous
+from forerun.runtimes.torch.matrix_kernels import uses_onednn
+
+_NEED_CONTIGUOUS = ("layer_norm", "native_layer_norm", "softmax", "_softmax", "log_softmax", "linear")
+
+
+def as_run(workload: Workload) -> Workload:
+    """The trace of an `hf:` model knows when Python lets go of each tensor; the export of a module does not."""
+    is_module, is_traced = getattr(workload.model, "module", None) is not None, bool(workload.bindings.engine)
+    if workload.bindings.engine == "serving":
+        warning = "the calibration is of eager PyTorch, so the fused kernels of --engine serving are guesses"
+        return replace(workload, warnings=(*workload.warnings, warning))
+    nodes = list(map(_with_scratch, workload.graph))
+    if is_module and workload.fetches:
+        holds = _argument_holds(list(workload.cut().graph))
+        nodes = [each for node in nodes for each in (node, holds.get(node.name)) if each]
+        workload = replace(workload, fetches=(*workload.fetches, *(f"^{n.name}" for n in holds.values())))
+    running, taken = buffers(workload.with_graph(graph_of(nodes)))
+    calls = _module_calls(running) if is_module or is_traced else [0] * len(running)
+    host = dict(
+        zip((node.name for node in running), zip(_fresh_bytes(taken, len(running)), calls), strict=True)
+    )
+
+    @cache
+    def with_host(op: Op, fresh: int, entered: int) -> Op:
+        if not (fresh or entered):
+            return op
+        return replace(op, attributes={**op.attributes, FRESH_BYTES: fresh, MODULE_CALLS: entered})
+
+    return workload.with_graph(
+        graph_of(replace(node, op=with_host(node.op, *host.get(node.name, (0, 0)))) for node in nodes)
+    )
+
+
+def _scratch_bytes(op: Op) -> int:
+    """What a kernel holds at its peak, besides its inputs and results."""
+    if op.implicit or isinstance(op.work, Free) or not op.inputs or not op.outputs:
+        return 0
+    x, y = op.input(0), op.outputs[0]
+    if isinstance(op.work, Convolution) and uses_onednn(op, op.work):
+        # The reordered input and weights are gone before the result is put back in order.
+        reordered = op.input(1).bytes + (0 if is_channels_last(op) else x.bytes)
+        return reordered if is_channels_last(op) else max(reordered, y.bytes)
+    if op.type == "convolution_backward" and any(isinstance(p, Convolution) for p in pieces(op.work)):
+        return sum(spec.bytes for spec in op.inputs if spec)
+    if op.type in ("max_pool1d", "max_pool2d", "max_pool3d"):
+        return 8 * y.size  # the indices of the maxima, wanted or not
+    return x.bytes if op.type in _NEED_CONTIGUOUS and not is_contiguous(op) else 0
+
+
+def _with_scratch(node: Node) -> Node:
+    if not (size := _scratch_bytes(node.op)):
+        return node
+    work = replace(node.op.work, moved_bytes=node.op.bytes)
+    op = replace(node.op, outputs=(*node.op.outputs, TensorSpec((size,), "uint8")), work=work)
+    return replace(node, op=op, outputs=(*node.outputs, f"{node.name} (scratch)"))
+
+
+def _scopes(node: Node) -> list[str]:
+    return node.layer.split("/") if node.layer else []
+
+
+def _argument_holds(nodes: Sequence[Node]) -> dict[str, Node]:
+    """A module's arguments live until it returns. By the last node of a call: a node that holds them."""
+    nodes = [node for node in nodes if not node.op.implicit]
+    scopes = list(map(_scopes, nodes))
+    ends: list[list[int]] = [[] for _ in nodes]  # for each scope of a node, where that call ends
+    for at in reversed(range(len(nodes))):
+        shared = len(commonprefix(scopes[at : at + 2])) if at + 1 < len(nodes) else 0
+        ends[at] = [ends[at + 1][depth] if depth < shared else at for depth in range(len(scopes[at]))]
+    made: dict[str, tuple[int, TensorSpec]] = {}
+    held: dict[int, dict[str, TensorSpec]] = defaultdict(dict)
+    for at, node in enumerate(nodes):
+        for tensor in made.keys() & set(node.inputs):
+            maker, spec = made[tensor]
+            entered = [end for end in ends[at] if end not in ends[maker]]
+            if entered and entered[0] > at:
+                held[entered[0]][tensor] = spec
+        made.update((name, (at, spec)) for name, spec in zip(node.outputs, node.op.outputs, strict=True))
+    return {nodes[end].name: _hold(nodes[end], tensors) for end, tensors in held.items()}
+
+
+def _hold(last: Node, tensors: dict[str, TensorSpec]) -> Node:
+    names = sorted(tensors)
+    op = OpMaker({}).op(own_signature("hold", [Meta(tensors[n].dtype, tensors[n].dims) for n in names]))
+    place = {"device": last.device, "group": last.group, "layer": last.layer}
+    return Node(f"{last.name} (returned)", op, tuple(names), after=(last.name,), repeats=1, **place)
+
+
+def _module_calls(nodes: Sequence[Node]) -> list[int]:
+    calls, before = [], list[str]()
+    for node in nodes:
+        inside = before if node.op.implicit or "backward/" in node.name else _scopes(node)
+        calls.append(len(inside) - len(commonprefix([before, inside])))
+        before = inside
+    return calls
+
+
+def _fresh_bytes(taken: Sequence[Buffer], count: int) -> list[int]:
+    """By node. The heap follows the live bytes, and shrinks to them whenever its free part is large enough."""
+    fresh, changes = [0] * count, [0] * (count + 2)
+    on_heap = [each for each in taken if each.first >= 0 and each.bytes < ALWAYS_MAPPED]
+    for size, first, _ in taken:
+        if first >= 0 and size >= ALWAYS_MAPPED:
+            fresh[first] += size
+    for size, first, last in on_heap:
+        changes[first] += size
+        changes[last + 1] -= size
+    slack = 2 * max([LEAST_MAPPED, *(each.bytes for each in on_heap)])
+    live = list(accumulate(changes))[:count]
+    mapped = 0 if max(live) > slack else slack
+    for position, size in enumerate(live):
+        fresh[position] += max(size - mapped, 0)
+        mapped = max(mapped, size)
+    return fresh

@@ -1,0 +1,198 @@
+"""Timing single ops as they run inside a model. Imports torch, so it belongs in a `Child`."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+from forerun.formats.torch.outline import ATEN
+from forerun.graph.op import Op
+from forerun.graph.registry import with_work
+from forerun.graph.tensor import TensorSpec, is_float
+from forerun.runtimes.calibration.calibrator import Timings
+from forerun.runtimes.heap import PAGE_PROBES, mapping_ns
+from forerun.runtimes.torch.layouts import strides_of
+from forerun.runtimes.torch.probes import probes
+from forerun.runtimes.torch.programs import dtype_name
+
+_WEIGHT_BYTES = 192 << 20  # weights take turns through these, so that none is still in a cache
+_INPUT_BYTES = 64 << 20
+_ALIGNMENT = 64
+_ALONE_PASSES = 7
+_MODEL_BYTES = (4 << 20, 16 << 20, 32 << 20, 96 << 20)
+_LAYER = (256, 1024)
+
+
+class _Layer(torch.nn.Linear):  # type: ignore[misc]
+    """Does all that a module does but for its op."""
+
+    def forward(self, x: Any) -> Any:
+        return x, self.weight, self.bias
+
+
+class _Pool:
+    """Memory that holds numbers near 1 in every float type, from which tensors are cut."""
+
+    def __init__(self, size: int, dtype: Any) -> None:
+        self.values, self.next = torch.rand(size // dtype.itemsize).add_(0.5).to(dtype), 0
+
+    def cut(self, dims: Sequence[int], strides: Sequence[int]) -> Any:
+        span = 1 + sum(max(extent - 1, 0) * step for extent, step in zip(dims, strides, strict=True))
+        if span > len(self.values):
+            return torch.rand(span).to(self.values.dtype).as_strided(dims, strides)
+        start = self.next if self.next + span <= len(self.values) else 0
+        self.next = start + -(-span // _ALIGNMENT) * _ALIGNMENT
+        return self.values.as_strided(dims, strides, start)
+
+
+class Bench:
+    def __init__(self) -> None:
+        self._pools: dict[tuple[Any, bool], _Pool] = {}
+
+    def pool(self, dtype: Any, *, of_weights: bool) -> _Pool:
+        if (dtype, of_weights) not in self._pools:
+            size = (_WEIGHT_BYTES if of_weights else _INPUT_BYTES) // (1 if dtype == torch.float32 else 4)
+            self._pools[dtype, of_weights] = _Pool(size, dtype)
+        return self._pools[dtype, of_weights]
+
+    def timer(self, op: Op) -> "Timer":
+        if op.implicit:
+            return Timer(op, partial(_Layer(1, 1), None), [])
+        for (_, of_weights), pool in self._pools.items():
+            pool.next *= of_weights
+        tensors = [self._tensor(op, position) for position in range(len(op.inputs))]
+        fresh = [t for at, t in enumerate(tensors) if at not in op.constant_inputs and t.is_floating_point()]
+        if op.type.endswith("_"):  # it must not spoil the pool
+            tensors[0] = tensors[0].clone()
+        return Timer(op, _adamw(tensors) if op.type == "adamw" else _call(op, tensors), fresh)
+
+    def _tensor(self, op: Op, position: int) -> Any:
+        spec = op.input(position)
+        dtype, strides = getattr(torch, spec.dtype), strides_of(op, position)
+        if is_float(spec.dtype):
+            return self.pool(dtype, of_weights=position in op.constant_inputs).cut(spec.dims, strides)
+        if op.type == "embedding":
+            return torch.randint(op.input(0).dims[0], spec.dims, dtype=dtype)
+        return torch.full(spec.dims, spec.dtype == "bool", dtype=dtype)  # zero is a valid index
+
+
+def _call(op: Op, tensors: Sequence[Any]) -> Callable[[], Any]:
+    """The overload that takes just these arguments, called as an exported program calls it."""
+    operands = op.attributes["operands"]
+    packet, given = getattr(torch.ops.aten, op.type), dict(op.attributes)
+    for name in dict.fromkeys(operands):
+        held = [tensor for operand, tensor in zip(operands, tensors, strict=True) if operand == name]
+        given[name] = held if len(held) > 1 or name == "tensors" else held[0]
+    for overload in (getattr(packet, name) for name in packet.overloads()):
+        arguments = overload._schema.arguments
+        values = {a.name: _typed(a.name, given[a.name]) for a in arguments if a.name in given}
+        values |= {a.name: None for a in arguments if a.name not in given and _may_be_none(a)}
+        takes_tensors = all(("Tensor" in str(a.type)) for a in arguments if a.name in operands)
+        complete = all(a.name in values or a.has_default_value() for a in arguments)
+        if complete and takes_tensors and values.keys() >= set(operands) and _takes_plain(arguments, op):
+            return partial(overload, **values)
+    raise TypeError(f"no form of {op.type} takes these arguments")
+
+
+def _typed(name: str, value: Any) -> Any:
+    return getattr(torch, value) if name.endswith("dtype") and isinstance(value, str) else value
+
+
+def _may_be_none(argument: Any) -> bool:
+    return not argument.has_default_value() and str(argument.type).startswith("Optional")
+
+
+def _takes_plain(arguments: Sequence[Any], op: Op) -> bool:
+    """Whether it has a place, and not a tensor's, for each plain argument."""
+    plain = {a.name for a in arguments if "Tensor" not in str(a.type) or a.name == "other"}
+    return all(
+        name in plain for name in op.attributes if name not in ("operands", "strides") and " " not in name
+    )
+
+
+def _adamw(tensors: Sequence[Any]) -> Callable[[], Any]:
+    rates = {"lr": 0.0, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "eps": 1e-8}
+    lists = ([tensor.clone()] for tensor in tensors)
+    return partial(torch._fused_adamw_, *lists, [], [torch.ones(())], **rates, amsgrad=False, maximize=False)
+
+
+class Timer:
+    """`fresh` inputs are written just before each call, as the op before it would have."""
+
+    def __init__(self, op: Op, call: Callable[[], Any], fresh: Sequence[Any]) -> None:
+        self._call, self._fresh = call, [tensor for tensor in fresh if 0 not in tensor.stride()]
+        results = [leaf for leaf in tree_leaves(call()) if isinstance(leaf, torch.Tensor)]
+        outputs = tuple(TensorSpec(tuple(tensor.shape), dtype_name(tensor)) for tensor in results)
+        self.op = op if op.implicit else with_work(replace(op, outputs=outputs))
+
+    def time_ns(self) -> int:
+        for tensor in self._fresh:
+            tensor.abs_()
+        start_ns = time.perf_counter_ns()
+        self._call()
+        return time.perf_counter_ns() - start_ns
+
+
+class Probing:
+    """All probes, ready to be timed one pass at a time."""
+
+    @torch.inference_mode()  # type: ignore[misc]
+    def __init__(self, threads: Sequence[int]) -> None:
+        bench = Bench()
+        torch.set_num_threads(max(threads))
+        self._timers = list(map(bench.timer, probes()))
+        layers = bench.pool(torch.float32, of_weights=True).values.view(-1, *_LAYER)
+        self._models = [layers[: size // layers[0].nbytes].unbind() for size in _MODEL_BYTES]
+        self._passes: dict[int, list[list[int]]] = {count: [] for count in threads}
+        self._layer_ns: dict[int, list[list[float]]] = {count: [] for count in threads}
+
+    @torch.inference_mode()  # type: ignore[misc]
+    def one_pass(self) -> None:
+        for count, passes in self._passes.items():
+            torch.set_num_threads(count)
+            if not passes and count != max(self._passes):  # oneDNN makes its kernels for each thread count
+                list(map(Timer.time_ns, self._timers))
+            passes.append([*map(Timer.time_ns, self._timers), *map(mapping_ns, PAGE_PROBES)])
+            self._layer_ns[count].append(list(map(_layer_ns, self._models)))
+
+    def timings(self) -> dict[int, Timings]:
+        ops, found = [*(timer.op for timer in self._timers), *PAGE_PROBES], {}
+        for count, passes in self._passes.items():
+            layer_ns = np.median(self._layer_ns[count], axis=0)
+            shares = list(zip(_MODEL_BYTES, np.minimum(layer_ns / layer_ns[-1], 1).tolist(), strict=True))
+            found[count] = Timings(ops, np.array(passes, np.float64), shares)
+        return found
+
+
+def _layer_ns(weights: Sequence[Any]) -> float:
+    """Of one row through one of these weights, once they have all been used."""
+    x = torch.ones(1, _LAYER[1])
+    for _ in range(3):
+        start_ns = time.perf_counter_ns()
+        for weight in weights:
+            torch.nn.functional.linear(x, weight)
+    return (time.perf_counter_ns() - start_ns) / len(weights)
+
+
+_ALONE = Bench()
+
+
+@torch.inference_mode()  # type: ignore[misc]
+def time_alone(op: Op, threads: int) -> float | None:
+    """None for an op that made-up inputs cannot run. So is one without tensors, which might touch files."""
+    outputs = op.outputs[:1]
+    if op.domain != ATEN or not op.inputs or not outputs or not hasattr(torch.ops.aten, op.type):
+        return None
+    torch.set_num_threads(threads)
+    try:
+        timer = _ALONE.timer(op)
+    except (RuntimeError, TypeError, ValueError, IndexError, AttributeError):
+        return None
+    if timer.op.outputs[:1] != outputs:  # an argument that the graph does not keep was needed
+        return None
+    return float(np.median([timer.time_ns() for _ in range(_ALONE_PASSES)]))

@@ -1,0 +1,119 @@
+"""Exported programs as flat functions of tensors. Imports torch; `load` unpickles, so it belongs in a `Child`."""
+
+import re
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.export.passes import move_to_device_pass
+from torch.utils._pytree import tree_leaves
+
+from forerun.errors import InputError
+from forerun.formats.stand_ins import real_stand_in
+from forerun.formats.torch.archive import program_document
+from forerun.formats.torch.live import first_line
+from forerun.graph.tensor import TensorSpec
+from forerun.runtimes.inputs import Arrays
+from forerun.runtimes.torch.job import ProgramJob
+
+
+def dtype_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def to_tensor(array: NDArray[Any], device: str) -> Any:
+    if array.dtype.name == "bfloat16":  # which torch does not take from numpy
+        return torch.tensor(array.astype(np.float32), dtype=torch.bfloat16, device=device)
+    return torch.tensor(array, device=device)
+
+
+def example_arrays(exported: Any) -> Arrays:
+    leaves = tree_leaves(exported.example_inputs)
+    return {
+        name: (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).numpy(force=True)
+        for name, leaf in zip(exported.graph_signature.user_inputs, leaves, strict=False)
+        if isinstance(leaf, torch.Tensor) and not leaf.is_meta
+    }
+
+
+def save(exported: Any, path: Path) -> None:
+    try:
+        torch.export.save(exported, path)
+    except Exception as error:  # its serialiser raises many kinds
+        raise InputError(f"torch cannot save the program, to run it: {first_line(error)}") from error
+
+
+def load(job: ProgramJob) -> tuple[Any, list[Any]]:
+    """A graph module, and its arguments: weights and inputs."""
+    # torch looks up the classes of the results by name, and transformers enters its own as they are imported.
+    calls = str(program_document(job.path)["graph_module"]["module_call_graph"])
+    for module in set(re.findall(r"\btransformers(?:\.\w+)+(?=\.\w+)", calls)):
+        import_module(module)
+    with job.path.open("rb") as file:  # by its name, torch would take only a lower-case suffix
+        exported = torch.export.load(file)
+    for stored in (exported.state_dict, exported.constants):
+        stored.update(
+            {name: _stand_in(name, t) for name, t in stored.items() if getattr(t, "is_meta", False)}
+        )
+    exported.example_inputs = _without_tensors(exported)
+    exported = move_to_device_pass(exported, job.device)
+    inputs = {name: to_tensor(array, job.device) for name, array in job.inputs.items()}
+    stored, plain = {**exported.constants, **exported.state_dict}, iter(tree_leaves(exported.example_inputs))
+    arguments = []
+    for spec in exported.graph_signature.input_specs:
+        if spec.kind.name == "USER_INPUT":
+            example = next(plain, getattr(spec.arg, "value", None))
+            arguments.append(inputs.pop(spec.arg.name, example))
+        else:
+            arguments.append(stored[spec.target] if spec.target else torch.empty(0))  # a token orders effects
+    if job.fetches:
+        _cut(exported.graph_module, inputs, job.fetches)
+    return exported.graph_module, [*inputs.values(), *arguments]
+
+
+def _without_tensors(exported: Any) -> Any:
+    """Of the example inputs only the plain numbers are wanted, and a tensor without data cannot be moved."""
+    return exported.example_inputs and torch.utils._pytree.tree_map_only(
+        torch.Tensor, lambda _: torch.empty(0), exported.example_inputs
+    )
+
+
+def _stand_in(name: str, blank: Any) -> Any:
+    """For a weight of a program that was exported without data."""
+    shape = tuple(blank.shape)
+    values = real_stand_in(name, TensorSpec(shape)) if blank.is_floating_point() else np.zeros(shape)
+    tensor = torch.as_tensor(values).to(blank.dtype)
+    return (
+        torch.nn.Parameter(tensor, requires_grad=False) if isinstance(blank, torch.nn.Parameter) else tensor
+    )
+
+
+def _cut(module: Any, feeds: Mapping[str, Any], fetches: Sequence[str]) -> None:
+    """The feeds become the first arguments, and what the fetches do not need is removed."""
+    graph = module.graph
+    nodes, first = {node.name: node for node in graph.nodes}, next(iter(graph.nodes))
+    for name in (*feeds, *fetches):
+        if name.removeprefix("^") not in nodes:
+            raise InputError(f'the program cannot be cut at "{name}", which is a weight or inside a body')
+    graph.output_node().args = (tuple(nodes[name.removeprefix("^")] for name in fetches),)
+    with graph.inserting_before(first):
+        for name in feeds:
+            nodes[name].replace_all_uses_with(graph.placeholder(f"{name}_fed"))
+    written = {
+        node for node in graph.nodes if getattr(getattr(node.target, "_schema", None), "is_mutable", False)
+    }
+    needed = set()
+    for node in reversed(graph.nodes):
+        sources = node.all_input_nodes
+        if (
+            node.op in ("placeholder", "output")
+            or node in needed
+            or (node in written and sources[0] in needed)
+        ):
+            needed.update((node, *sources))
+    graph.eliminate_dead_code(lambda node: node in needed)
+    module.recompile()
