@@ -67,6 +67,23 @@ Json = Annotated[bool, Option("--json", help="Print one JSON document, and nothi
 
 
 @dataclass(frozen=True)
+class Pricing:
+    """The flags that say how a prediction is made."""
+
+    costs: Costs = "auto"
+    policy: Policy = None
+    threads: Threads = None
+    tf32: Tf32 = False
+    probe: Probe = False
+    learn_shapes: LearnShapes = False
+
+    def options(self) -> dict[str, Any]:
+        options = dict(vars(self))
+        options["static_shapes"] = not options.pop("learn_shapes")
+        return options
+
+
+@dataclass(frozen=True)
 class Binding:
     """The flags that settle what a model leaves open."""
 

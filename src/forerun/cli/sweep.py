@@ -58,12 +58,7 @@ def sweep(
         ),
     ] = None,
     axes: Axes,
-    costs: options.Costs = "auto",
-    policy: options.Policy = None,
-    threads: options.Threads = None,
-    tf32: options.Tf32 = False,
-    probe: options.Probe = False,
-    learn_shapes: options.LearnShapes = False,
+    pricing: options.Pricing,
     workers: Annotated[
         int | None, Option(min=1, metavar="N", help="The most local processes. Default: one for each core.")
     ] = None,
@@ -81,19 +76,14 @@ def sweep(
     from forerun.report.sweeps import sweep_csv, sweep_summary
     from forerun.report.terminal import show
 
-    Outputs(report=report).check(model, costs, *on or (), output=output)
+    Outputs(report=report).check(model, pricing.costs, *on or (), output=output)
     if output and output.suffix.lower() not in (".csv", ".json"):
         raise InputError(f"cannot tell the format of {output}: end its name with .csv or .json")
     with _progress() as on_progress:
         result = sweep(
             model,
             on or None,
-            costs=costs,
-            policy=policy,
-            threads=threads,
-            tf32=tf32,
-            probe=probe,
-            static_shapes=not learn_shapes,
+            **pricing.options(),
             workers=workers,
             scheduler=scheduler,
             on_progress=on_progress,
