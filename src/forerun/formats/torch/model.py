@@ -33,8 +33,6 @@ class TorchModel:
     exported: Any = field(default=None, repr=False)
     module: Any = field(default=None, repr=False)
     """If forerun made the export."""
-    module: Any = field(default=None, repr=False)
-    """If forerun made the export."""
 
     def bind(self, bindings: Bindings) -> Workload:
         if bindings.signature:

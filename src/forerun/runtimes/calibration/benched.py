@@ -14,7 +14,7 @@ _FEWEST_PASSES = 3
 
 
 class BenchedCalibrator(Calibrator):
-    """The module `bench` has `Probing(threads)`, with `one_pass` and `timings`, and `time_alone(op, threads)`."""
+    """The module `bench` has `time_alone(op, threads)`, and `Probing(threads)` with `one_pass`, `timings`."""
 
     bench: str
     environment: Mapping[str, str]

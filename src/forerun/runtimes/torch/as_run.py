@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import accumulate
-from os.path import commonprefix
+from itertools import accumulate, takewhile
+from operator import eq
 
 from forerun.formats.torch.ops import OpMaker
 from forerun.formats.torch.outline import Meta, own_signature
@@ -25,7 +25,7 @@ _NEED_CONTIGUOUS = ("layer_norm", "native_layer_norm", "softmax", "_softmax", "l
 
 
 def as_run(workload: Workload) -> Workload:
-    """The trace of an `hf:` model knows when Python lets go of each tensor; the export of a module does not."""
+    """The trace of an `hf:` model knows when Python lets go of each tensor; a module's export does not."""
     is_module, is_traced = getattr(workload.model, "module", None) is not None, bool(workload.bindings.engine)
     if workload.bindings.engine == "serving":
         warning = "the calibration is of eager PyTorch, so the fused kernels of --engine serving are guesses"
@@ -38,7 +38,11 @@ def as_run(workload: Workload) -> Workload:
     running, taken = buffers(workload.with_graph(graph_of(nodes)))
     calls = _module_calls(running) if is_module or is_traced else [0] * len(running)
     host = dict(
-        zip((node.name for node in running), zip(_fresh_bytes(taken, len(running)), calls), strict=True)
+        zip(
+            (node.name for node in running),
+            zip(_fresh_bytes(taken, len(running)), calls, strict=True),
+            strict=True,
+        )
     )
 
     @cache
@@ -80,13 +84,17 @@ def _scopes(node: Node) -> list[str]:
     return node.layer.split("/") if node.layer else []
 
 
+def _shared_depth(one: Sequence[str], other: Sequence[str]) -> int:
+    return sum(takewhile(bool, map(eq, one, other)))
+
+
 def _argument_holds(nodes: Sequence[Node]) -> dict[str, Node]:
     """A module's arguments live until it returns. By the last node of a call: a node that holds them."""
     nodes = [node for node in nodes if not node.op.implicit]
     scopes = list(map(_scopes, nodes))
     ends: list[list[int]] = [[] for _ in nodes]  # for each scope of a node, where that call ends
     for at in reversed(range(len(nodes))):
-        shared = len(commonprefix(scopes[at : at + 2])) if at + 1 < len(nodes) else 0
+        shared = _shared_depth(scopes[at], scopes[at + 1]) if at + 1 < len(nodes) else 0
         ends[at] = [ends[at + 1][depth] if depth < shared else at for depth in range(len(scopes[at]))]
     made: dict[str, tuple[int, TensorSpec]] = {}
     held: dict[int, dict[str, TensorSpec]] = defaultdict(dict)
@@ -111,13 +119,13 @@ def _module_calls(nodes: Sequence[Node]) -> list[int]:
     calls, before = [], list[str]()
     for node in nodes:
         inside = before if node.op.implicit or "backward/" in node.name else _scopes(node)
-        calls.append(len(inside) - len(commonprefix([before, inside])))
+        calls.append(len(inside) - _shared_depth(before, inside))
         before = inside
     return calls
 
 
 def _fresh_bytes(taken: Sequence[Buffer], count: int) -> list[int]:
-    """By node. The heap follows the live bytes, and shrinks to them whenever its free part is large enough."""
+    """By node. A heap that is given back after each run pays for its pages as it grows again."""
     fresh, changes = [0] * count, [0] * (count + 2)
     on_heap = [each for each in taken if each.first >= 0 and each.bytes < ALWAYS_MAPPED]
     for size, first, _ in taken:

@@ -17,8 +17,8 @@ HALVES = ("bfloat16", "float16")
 
 # Ops that cost about the same for each element. The first of each is probed.
 UNARY = {
-    "simple": "relu neg abs square clamp clamp_min clamp_max clip hardtanh relu6 leaky_relu threshold sign floor"
-    " ceil round trunc logical_not bitwise_not isnan isinf",
+    "simple": "relu neg abs square clamp clamp_min clamp_max clip hardtanh relu6 leaky_relu threshold"
+    " sign floor ceil round trunc logical_not bitwise_not isnan isinf",
     "hard": "hardswish hardsigmoid",
     "root": "rsqrt sqrt reciprocal",
     "sigmoid": "sigmoid glu",

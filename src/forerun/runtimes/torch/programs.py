@@ -1,4 +1,4 @@
-"""Exported programs as flat functions of tensors. Imports torch; `load` unpickles, so it belongs in a `Child`."""
+"""Exported programs as flat functions of tensors. Imports torch. `load` unpickles: call it in a `Child`."""
 
 import re
 from collections.abc import Mapping, Sequence
