@@ -1,6 +1,7 @@
 """Predictions for `hf:` models: the layers split over the devices, and the answer in tokens and batches."""
 
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
@@ -39,7 +40,7 @@ def predict_language_model(
     prediction = run.priced.prediction(run.timeline, run.placement, run.policy)
     notes = [_PIPELINE, *_stage_notes(run.stages)] if len(run.stages) > 1 else []
     is_whole = not (workload.bindings.feeds or workload.bindings.fetches)
-    answer = _Answerer(workload, run, prediction).answer if is_whole else None
+    answer = _Answerer(workload, run, prediction, costs).answer if is_whole else None
     return replace(prediction, notes=[*notes, *prediction.notes], _language_model=answer)
 
 
@@ -114,11 +115,18 @@ class _UntracedError(InputError):
 
 
 class _Answerer:
-    def __init__(self, workload: Workload, run: _Run, prediction: Prediction) -> None:
+    def __init__(
+        self, workload: Workload, run: _Run, prediction: Prediction, costs: str | PathLike[str] | CostModel
+    ) -> None:
         self._model, self._bindings = cast(HfModel, workload.model), workload.bindings
         self._setting = self._model.setting(workload.bindings)
         self._run, self._prediction, self._placed = run, prediction, _is_placed(workload)
-        self._cluster = run.priced.program.cluster
+        self._cluster, self._costs = run.priced.program.cluster, costs
+
+    @cached_property
+    def _cost_model(self) -> CostModel:
+        """Not the prediction's own: a cost model keeps what it learnt of the last workload that it priced."""
+        return copy(cost_model(self._costs, self._run.priced.workload, self._cluster))
 
     @collector_paused()
     def answer(self) -> LanguageAnswer:
@@ -127,7 +135,7 @@ class _Answerer:
         seconds = max(self._run.timeline.makespan_ns, 1) / 1e9
         tokens = dims["batch"] * dims["seq"] / seconds if "seq" in dims else None
         if first and mode == "prefill":
-            tokens = decoding and dims["batch"] * 1e9 / max(decoding.timeline.makespan_ns, 1)
+            tokens = dims["batch"] * 1e9 / max(decoding.timeline.makespan_ns, 1) if decoding else None
         memory, length = self._memory(), "context" if mode == "decode" else "seq"
         limit = self._model.facts.context_limit
         limit = limit and max(limit - dims.get("seq" if mode == "decode" else "context", 0), 0)
@@ -137,8 +145,8 @@ class _Answerer:
             dtype=dtype,
             dims=dict(dims),
             has_encoder=self._model.facts.has_encoder,
-            time_to_first_token_ns=first and first.timeline.makespan_ns,
-            prompt_fits=first and first.excess_bytes <= 0,
+            time_to_first_token_ns=first.timeline.makespan_ns if first else None,
+            prompt_fits=first.excess_bytes <= 0 if first else None,
             tokens_per_second=tokens,
             samples_per_second=dims["batch"] / seconds,
             memory=memory,
@@ -152,7 +160,7 @@ class _Answerer:
         if self._placed or not self._model.is_traced(bindings):
             raise _UntracedError
         workload = self._model.bind(bindings)
-        return _Run.of(workload, self._cluster, self._run.priced.model, self._run.policy, for_speed=for_speed)
+        return _Run.of(workload, self._cluster, self._cost_model, self._run.policy, for_speed=for_speed)
 
     def _first_and_next(self) -> tuple[_Run | None, _Run | None]:
         """The pass that reads the prompt, and a step that generates a token after it."""

@@ -214,7 +214,7 @@ def real_step(configuration: Mapping[str, Any], setting: Setting, device: str = 
     if setting.kind == "first":
         return model, lambda: run(inputs)
     inputs = next_inputs(model, run(inputs), setting.symbols, make)
-    _, cache = cache_in(inputs) or ("", None)
+    cache = next(value for value in inputs.values() if isinstance(value, transformers.Cache))
     layers = getattr(cache, "self_attention_cache", cache).layers
     counts = [{name: value for name, value in vars(layer).items() if type(value) is int} for layer in layers]
     lengths = [layer.keys.shape[-2] if getattr(layer, "keys", None) is not None else 0 for layer in layers]

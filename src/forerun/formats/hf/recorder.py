@@ -139,7 +139,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             *zip((argument.name for argument in op._schema.arguments), args, strict=False),
             *kwargs.items(),
         ]
-        operands, inputs, attributes = [], list[_Value](), {}
+        operands, inputs, attributes = list[str](), list[_Value](), dict[str, Any]()
         for name, argument in named:
             self._key(argument, inputs)
             operands += [name] * (len(inputs) - len(operands))

@@ -55,6 +55,7 @@ class _Wiring:
     def __init__(self, outline: Outline) -> None:
         check_node_count(len(outline.sources) + len(outline.calls))
         self.keys: dict[_Stored | _Applied, int] = {}
+        self._numbers: dict[object, tuple[int, object]] = {}
         self.effects: list[str] = []
         self.reuses: dict[str, str] = {}
         self._rows: list[tuple[str, int, int, str, str, int, tuple[str, ...]]] = []
@@ -106,7 +107,11 @@ class _Wiring:
         """Its edges are the last that were added."""
         for port, tensor in enumerate(outputs):
             self._ports[tensor] = len(self._rows), port
-        op = self.keys.setdefault(key, len(self.keys))
+        # Calls share their signatures, which are slow to hash. Holding the key keeps its `id` from reuse.
+        same = (id(key.signature), *key[1:]) if isinstance(key, _Applied) else key
+        if (known := self._numbers.get(same)) is None:
+            known = self._numbers[same] = self.keys.setdefault(key, len(self.keys)), key
+        op = known[0]
         self._rows.append((name, op, len(self._edges), group, layer, repeats, outputs))
 
     def _add(self, call: Call) -> None:
