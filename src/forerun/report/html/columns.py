@@ -64,8 +64,17 @@ def run_data(label: str, prediction: Prediction) -> dict[str, Any]:
         "layers": list(map(printable, layers)),
         "places": list(map(printable, places)),
         "devices": _devices(prediction, position),
+        "stored": _stored(prediction),
         "fullest": places[wording.fullest(prediction)],
     }
+
+
+def _stored(prediction: Prediction) -> str:
+    """What the persistent bytes are."""
+    answer = prediction.language_model
+    if answer and answer.memory.optimizer_bytes:
+        return "weights and optimizer state"
+    return "weights and cache" if answer and answer.mode == "decode" else "weights"
 
 
 def _signature(node: NodeResult, op: Op | None) -> Hashable:

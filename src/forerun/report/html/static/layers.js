@@ -51,7 +51,8 @@ function layerTree(run, flat) {
 function withoutLoneScope(item) {
   if (item.children?.length !== 1) return item;
   const [only] = item.children;
-  return Object.assign(only, { label: `${item.label}/${only.label}`, parent: item.parent });
+  const label = only.children || only.label !== item.label ? `${item.label}/${only.label}` : only.label;
+  return Object.assign(only, { label, parent: item.parent });
 }
 
 /** The items that are in sight, in order, each with its `depth`. Only open scopes are sorted. */

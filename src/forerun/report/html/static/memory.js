@@ -87,7 +87,7 @@ function describeMemory() {
     drawn !== device.peak && "the peak is measured, and the curve is simulated",
   ];
   $("memory-legend").replaceChildren(
-    legendKey("weights", "weights"),
+    legendKey("weights", run.stored),
     legendKey("live", "live tensors"),
     ...RUNS.filter((other) => other !== run).map((other) => legendKey("faint", other.label, "line")),
     element("span", { class: "faint" }, remarks.filter(Boolean).join("; ")),
@@ -104,7 +104,7 @@ function describeMemory() {
     element(
       "tbody",
       {},
-      row("weights", device.persistent, "weights"),
+      row(run.stored, device.persistent, "weights"),
       ...device.atPeak.map(([name, bytes, node]) => row(node === null ? name : nodeLink(run, node, name), bytes, "live")),
       rest.length && row(`${formatWhole(rest.length)} more`, rest.reduce((sum, bytes) => sum + bytes), "other"),
     ),
