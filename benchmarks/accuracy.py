@@ -40,6 +40,8 @@ SET_ASIDE = ("bert", "densenet", "llama", "shufflenet", "vgg", "whisper")
 TUNED_ON = {recipe.family for recipe in RECIPES}.difference(SET_ASIDE)
 METHODS = ("probe", "curves", "roofline", "flops_over_peak", "grappler_rules")
 
+_LEAST_WEIGHED = 512 << 10  # the system counts resident pages in batches, so a smaller peak reads as noise
+
 Row = dict[str, Any]
 
 
@@ -130,7 +132,7 @@ def onnx_rows(folder: Path, threads: Sequence[int], rounds: int, memory: bool) -
             timed = child.call(alternate, [(case.entry.path, case.inputs) for case in cases], count, rounds)
         rows = list(score(cases, count, *timed))
         for case, row in zip(cases, rows, strict=True):
-            if memory and count == 1 and (true_bytes := case.live_bytes()):
+            if memory and count == 1 and (true_bytes := case.live_bytes() or 0) >= _LEAST_WEIGHED:
                 row["memory"] = round(row["live_bytes"] / true_bytes - 1, 4)
         yield rows
 

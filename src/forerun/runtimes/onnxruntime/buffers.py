@@ -38,7 +38,7 @@ _IN_PLACE = frozenset(
     ]
 )
 _RESIDUAL = 3
-_FLOAT = 4
+_FLOAT, _POINTER = 4, 8
 
 # Rules of thumb, on the safe side: the arena grows in powers of two, and loading copies weights to pack them.
 _ARENA_PER_LIVE_BYTE = 1.0
@@ -108,8 +108,13 @@ def scratch_bytes(op: Op) -> int:
     x, y, work = op.inputs[0], op.outputs[0], op.work
     if isinstance(work, Convolution) and op.domain != BLOCKED:
         return _unfolded_bytes(op, work)
-    if isinstance(work, Recurrent):  # the gates of all steps, for each direction
-        return work.directions * work.steps * work.batch * work.gates * work.hidden_size * _FLOAT
+    if isinstance(
+        work, Recurrent
+    ):  # the gates of all steps; going backwards, reversed inputs and outputs too
+        backwards = (work.input_size + work.hidden_size) * (op.attribute("direction", "forward") != "forward")
+        return int(
+            work.steps * work.batch * (work.directions * work.gates * work.hidden_size + backwards) * _FLOAT
+        )
     if isinstance(work, Attention):
         return work.batch * work.heads * work.queries * work.keys * _FLOAT + 3 * y.bytes
     match op.type:
@@ -120,7 +125,7 @@ def scratch_bytes(op: Op) -> int:
             return sum(sides) * BITS[y.dtype] // 8
         case "LRN":  # the scales, and the squares of one padded image
             padding = (op.attribute("size", 1) - 1) * prod(y.dims[2:]) * _FLOAT
-            return y.bytes + y.bytes // max(y.dims[0], 1) + padding
+            return y.bytes + y.bytes // max(y.dims[0], 1) + int(padding)
         case "Softmax" | "LogSoftmax" if op.attribute("opset", 13) >= 13:  # another axis is moved last
             return 0 if op.attribute("axis", -1) in (-1, len(y.dims) - 1) else 2 * y.bytes
         case "DynamicQuantizeMatMul" if x:
@@ -139,8 +144,11 @@ def _unfolded_bytes(op: Op, work: Convolution) -> int:
         return work.out_channels // work.groups * taps * prod(work.input_grid) * _FLOAT
     pointwise = taps == 1 and work.input_grid == work.output_grid
     columns = 0 if pointwise else work.in_channels // work.groups * taps * outputs
-    if op.type == "QLinearConv":  # sums in 32 bits, and the columns or pointers to them
-        return outputs * work.out_channels * _FLOAT + (taps * outputs * 8 if work.groups > 1 else columns)
+    if op.type == "QLinearConv":
+        pointers = 0 if pointwise else taps * outputs * _POINTER
+        if op.input(3).dtype == "int8" and work.in_channels % 4 == 0:  # a kernel that needs only pointers
+            return pointers
+        return outputs * work.out_channels * _FLOAT + (pointers if work.groups > 1 else columns)
     if op.type == "ConvInteger":
         return columns
     # Otherwise the input is unfolded a small piece at a time.

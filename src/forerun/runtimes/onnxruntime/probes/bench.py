@@ -107,6 +107,7 @@ def _contents(dtype: str, size: int) -> NDArray[Any]:
     """All benches share one array of each type. Masks are mostly of one value, so booleans come in runs."""
     if len(_filled.get(dtype, ())) < size:
         random = np.random.default_rng(0)
+        pattern: NDArray[Any]
         if dtype.startswith("float"):
             pattern = random.uniform(0.1, 2, 1 << 16)
         elif dtype == "bool":

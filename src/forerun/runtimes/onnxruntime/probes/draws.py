@@ -48,7 +48,7 @@ class Draw:
 
 class Recipe(NamedTuple):
     build: Callable[[Bench, Draw], object]
-    count: int
+    probes: int
     sizes: tuple[float, float]
 
 
@@ -60,7 +60,7 @@ def recipe(count: int, smallest: float, largest: float, *variants: object) -> Ca
 
     def enter(build: _T) -> _T:
         assert callable(build)
-        for given in [(variant,) for variant in variants] or [()]:
+        for given in [[variant] for variant in variants] or [[]]:
             RECIPES.append(Recipe(partial(_build, build, given), count, (smallest, largest)))
         return build
 

@@ -33,9 +33,9 @@ def benches() -> list[Bench]:
     """All probes, shuffled, so that a slow spell is spread over all classes."""
     random = np.random.default_rng(0)
     planned = [
-        (recipe, recipe.sizes[0] * (recipe.sizes[1] / recipe.sizes[0]) ** ((index + 0.5) / recipe.count))
+        (recipe, recipe.sizes[0] * (recipe.sizes[1] / recipe.sizes[0]) ** ((index + 0.5) / recipe.probes))
         for recipe in RECIPES
-        for index in range(recipe.count)
+        for index in range(recipe.probes)
     ]
     made = [Bench(seed=seed) for seed in range(_BENCHES)]
     for place, index in enumerate(random.permutation(len(planned)).tolist()):
