@@ -86,7 +86,9 @@ def grappler_ns(data, inputs, fetches, threads):
     meta_graph.graph_def.CopyFrom(tf_optimizer.OptimizeGraph(tf.compat.v1.ConfigProto(), meta_graph))
     processor = cluster.Cluster().ListDevices()[0]
     processor.properties.num_cores = threads
-    return cluster.Cluster(devices=[processor]).MeasureCosts(item.Item(meta_graph))[1] * 1e9
+    # Through the binding itself, since the Python wrapper goes on to parse a record for every node.
+    virtual, job = cluster.Cluster(devices=[processor]), item.Item(meta_graph)
+    return cluster.tf_cluster.TF_MeasureCosts(job.tf_item, virtual.tf_cluster, False)[1] * 1e9
 
 
 def open_probes(threads):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import compress
 
 import numpy as np
 
@@ -68,9 +69,7 @@ class GpuCosts(Roofline):
         """
         launched = np.array([_launches_kernel(op) and not isinstance(op.work, Given) for op in graph.ops])
         counts = np.bincount(graph.op_index, graph.repeats, len(graph.ops))[launched]
-        times = np.array(
-            [self.price(graph.ops[op], device).execution_ns for op in np.flatnonzero(launched)], float
-        )
+        times = np.array([self.price(op, device).execution_ns for op in compress(graph.ops, launched)])
         dispatch_ns = _EAGER_DISPATCH_NS if device.launch_ns else 0
         floors = np.arange(0, dispatch_ns + 1, 50)
         enough = np.maximum(times, floors[:, None]) @ counts >= dispatch_ns * counts.sum()
