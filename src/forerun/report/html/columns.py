@@ -35,7 +35,8 @@ def run_data(label: str, prediction: Prediction) -> dict[str, Any]:
     position = {node.name: index for index, node in enumerate(nodes)}
     places = {name: index for index, name in enumerate([*prediction.devices, *prediction.links])}
     op_of = dict(zip(graph.names, map(graph.ops.__getitem__, graph.op_index.tolist()), strict=True))
-    numbering, layers, kinds, kind_of = _Numbering[Hashable](), _Numbering[str](), [], []
+    numbering, layers, kind_of = _Numbering[Hashable](), _Numbering[str](), []
+    kinds: list[dict[str, Any]] = []
     for node in nodes:
         op = op_of.get(node.name)
         kind_of.append(numbering[_signature(node, op)])
