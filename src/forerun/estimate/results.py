@@ -87,6 +87,15 @@ class DeviceResult:
     time_by_op_ns: dict[str, int]
     order: tuple[str, ...]
 
+    @property
+    def beside_peak_bytes(self) -> int:
+        """What `fits` allows for on top of the peak."""
+        return self.reserved_bytes + max(self.overhead_bytes.values(), default=0)
+
+    @property
+    def short_bytes(self) -> int:
+        return 0 if self.fits else self.peak_bytes + self.beside_peak_bytes - (self.capacity_bytes or 0)
+
 
 @dataclass(frozen=True)
 class LinkResult:

@@ -24,11 +24,4 @@ def figure(prediction: Prediction, goal: Goal) -> int:
 
 def shortfalls(prediction: Prediction) -> dict[str, int]:
     """The bytes that each overfull device lacks, the runtime's overhead included."""
-    return {
-        name: device.peak_bytes
-        + device.reserved_bytes
-        + max(device.overhead_bytes.values(), default=0)
-        - (device.capacity_bytes or 0)
-        for name, device in prediction.devices.items()
-        if not device.fits
-    }
+    return {name: device.short_bytes for name, device in prediction.devices.items() if not device.fits}

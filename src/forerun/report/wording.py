@@ -51,18 +51,12 @@ def fullest(prediction: Prediction) -> str:
     return max(prediction.devices, key=fullness)
 
 
-def beside_peak(device: DeviceResult) -> int:
-    """The bytes that `fits` allows for on top of the peak."""
-    return device.reserved_bytes + max(device.overhead_bytes.values(), default=0)
-
-
 def fit(device: DeviceResult, *, sure: bool = True) -> Fit:
     if device.capacity_bytes is None:
         return Fit("no limit", "")
     if device.fits:
         return Fit("fits", "good") if sure else Fit("fits, as far as sizes are known", "doubtful")
-    short = device.peak_bytes + beside_peak(device) - device.capacity_bytes
-    return Fit(f"does not fit, by {format_bytes(short)}", "bad")
+    return Fit(f"does not fit, by {format_bytes(device.short_bytes)}", "bad")
 
 
 def against_capacity(device: DeviceResult) -> str:

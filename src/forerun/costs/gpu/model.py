@@ -23,6 +23,8 @@ from forerun.hardware.cluster import Cluster, Device
 
 # Eager PyTorch prepares each kernel in Python. Assumed: a lone call takes 25 us or more in NeuSight's data.
 _EAGER_DISPATCH_NS = 20_000
+# Memory alone never takes more than this many times its time at peak.
+_MOST_STREAMING_LOSS = 2
 # Half-widths of a range, as natural logarithms.
 _GUESSED_SPREAD = math.log(3)
 _OTHER_MAKER_SPREAD = math.log(2)
@@ -90,9 +92,13 @@ class GpuCosts(Roofline):
         compute_ns = bound.compute_ns // 2 if causal else bound.compute_ns
         longer_ns = max(compute_ns, bound.memory_ns)
         time_ns = max(time_ns, device.launch_ns + longer_ns)
-        # All that is not overhead goes to compute and memory, in their proportion at peak rates.
+        # What is not overhead goes to compute and memory in proportion. Tiles that are mostly padding
+        # can bind a product by compute although its FLOPs are few.
         overhead_ns = 2 * device.launch_ns * sum(kernel.repeats for kernel in kernels)
-        stretch = max(time_ns - overhead_ns, longer_ns) / (longer_ns or 1)
+        body_ns = max(time_ns - overhead_ns, longer_ns)
+        if isinstance(kernels[0].sizes, Product) and body_ns > _MOST_STREAMING_LOSS * bound.memory_ns:
+            compute_ns = longer_ns = max(longer_ns, int(body_ns))
+        stretch = body_ns / (longer_ns or 1)
         own = all(_is_own(kernel, device) for kernel in kernels)
         return replace(
             bound,

@@ -152,7 +152,7 @@ def _devices(prediction: Prediction, position: dict[str, int]) -> list[dict[str,
                 "live": live,
                 "persistent": device.persistent_bytes,
                 "peak": device.peak_bytes,
-                "beside": wording.beside_peak(device),
+                "beside": device.beside_peak_bytes,
                 "capacity": device.capacity_bytes,
                 "peakNode": position.get(device.peak_node or ""),
                 "atPeak": [
