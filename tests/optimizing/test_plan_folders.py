@@ -12,7 +12,7 @@ import forerun
 from forerun.optimizers.plans import onnx_files
 from forerun.optimizers.plans.outputs import check_output
 from tests.optimizing.networks import chain, document_of, network, pair_of_cpus, saved, tangle
-from tests.samples import node, onnx_model, task, task_text
+from tests.samples import RESNET, node, onnx_model, task, task_text
 
 QUICK = ("--on", "2xl4", "--goal", "throughput", "--iterations", 100)
 
@@ -213,3 +213,12 @@ def test_an_option_is_suggested_where_held_buffers_cost_more_than_the_order():
 )
 def test_outputs_are_compared_against_their_own_scale(expected, again, found, matches):
     assert check_output("y", *map(np.float32, (expected, again, found))).matches is matches
+
+
+def test_a_plan_remembers_tf32(cli, tmp_path):
+    flags = (RESNET, "--on", "a40", "--json", "--iterations", "0")
+    plain, fast = (
+        cli("optimize", *flags).json,
+        cli("optimize", *flags, "--tf32", "-o", tmp_path / "plan").json,
+    )
+    assert cli("predict", tmp_path / "plan", "--json").json["latency_ns"] == fast["after"] != plain["after"]

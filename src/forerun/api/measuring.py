@@ -40,6 +40,7 @@ def compare(
     model: object,
     *,
     costs: str | CostModel = "auto",
+    probe: bool = False,
     threads: int | None = None,
     **options: Unpack[MeasureOptions],
 ) -> Comparison:
@@ -49,7 +50,7 @@ def compare(
     # Both sides must be about the same sizes, or a miss says nothing of the costs.
     allow_pickle = running.get("allow_pickle", False)
     known = with_real_shapes(workload, running["inputs"], timeout_s=timeout_s, allow_pickle=allow_pickle)
-    predicted = predict(known, costs=costs, threads=threads)
+    predicted = predict(known, costs=costs, probe=probe, threads=threads)
     return Comparison(predicted, _measure(workload, running, threads, 0))
 
 

@@ -36,6 +36,7 @@ def optimize(
     optimizers: Sequence[GraphOptimizer | str] = (),
     costs: str | CostModel = "auto",
     threads: int | None = None,
+    tf32: bool = False,
     static_shapes: bool = True,
     on_progress: Callable[[Progress], object] | None = None,
     **options: Unpack[LoadOptions],
@@ -59,7 +60,8 @@ def optimize(
         workload = with_real_shapes(workload)
     if cluster is None and (planned := workload.planned):
         cluster = planned.cluster
-    setting = Setting(model, workload, cluster or load_cluster(threads=threads), costs)
+    cluster = cluster or load_cluster(threads=threads)
+    setting = Setting(model, workload, cluster.with_tf32() if tf32 else cluster, costs)
     prices = costs_for(setting, chosen)
     search = Search(
         chosen, costs=prices, contiguous=contiguous, seed=seed, iterations=iterations, on_progress=on_progress

@@ -1,7 +1,6 @@
 """`forerun.predict`."""
 
 import logging
-from dataclasses import replace
 from os import PathLike
 from typing import Unpack
 
@@ -10,7 +9,6 @@ from forerun.collector import collector_paused
 from forerun.costs.model import CostModel
 from forerun.estimate.analytical import AnalyticalCostEstimator
 from forerun.estimate.prediction import Prediction
-from forerun.hardware.cluster import Cluster
 from forerun.hardware.targets import Target, load_cluster
 
 
@@ -41,8 +39,7 @@ def predict(
     cluster = cluster or load_cluster(threads=threads)
     if threads and all(device.kind in ("gpu", "tpu") for device in cluster.devices):
         logging.getLogger("forerun").warning("--threads is for CPUs, and changes nothing here")
-    if tf32:
-        cluster = Cluster([replace(device, tf32=True) for device in cluster.devices], cluster.links)
+    cluster = cluster.with_tf32() if tf32 else cluster
     if has_modes(workload.model):
         from forerun.api.language import predict_language_model
 

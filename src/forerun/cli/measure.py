@@ -94,6 +94,7 @@ def compare(
     model: options.Model,
     *,
     costs: options.Costs = "auto",
+    probe: options.Probe = False,
     running: Running,
     threads: options.Threads = None,
     binding: options.Binding,
@@ -107,7 +108,7 @@ def compare(
 
     check_destination(report, model, costs, running.inputs)
     with running.options(binding) as chosen:
-        comparison = compare(model, costs=costs, threads=threads, **chosen)
+        comparison = compare(model, costs=costs, probe=probe, threads=threads, **chosen)
     write_report(report, comparison)
     for warning in comparison.warnings:
         say("warning", warning)

@@ -112,6 +112,9 @@ class Cluster:
         """The devices that a label means: a name, a set of copies, a kind, or `kind:index`."""
         return self._by_label.get(label.strip().casefold(), [])
 
+    def with_tf32(self) -> "Cluster":
+        return Cluster([replace(device, tf32=True) for device in self.devices], self.links)
+
     def link(self, source: int, target: int) -> Link | None:
         return self._by_pair.get((min(source, target), max(source, target)))
 
