@@ -11,6 +11,7 @@ from forerun import (
     TensorSpec,
     Workload,
 )
+from forerun.costs.roofline import Roofline
 from forerun.graph.work import Given, View
 from tests.samples import task, task_workload
 
@@ -226,3 +227,14 @@ def test_a_buffer_is_not_reused_while_another_order_still_needs_it(policy, peak_
     )
     workload = Workload(task_workload(*tasks).graph, reuses={"b": "a"})
     assert forerun.predict(workload, ONE, policy=policy).devices["d"].peak_bytes == peak_bytes
+
+
+def test_a_priority_follows_its_node_into_a_fusion():
+    class Fusing(Roofline):
+        def as_run(self, workload, cluster):
+            return Workload(task_workload(task("ab"), task("c")).graph, origins={"ab": ("a", "b")})
+
+    workload = task_workload(task("a"), task("b", 1, "a"), task("c"))
+    estimator = AnalyticalCostEstimator(Cluster([ONE]), costs=Fusing(), priorities={"a": 5, "b": 5})
+    estimator.initialize(workload)
+    assert estimator.predict_costs(workload.graph).devices["d"].order == ("c", "ab")

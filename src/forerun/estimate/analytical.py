@@ -68,7 +68,11 @@ class AnalyticalCostEstimator(CostEstimator):
         if self._priorities is not None:
             for name in self._priorities:
                 graph.position(name)  # refuses a name that is not there
-            priorities = np.array([self._priorities.get(name, 0) for name in priced.program.names], np.int64)
+            # A fused node is as urgent as the most urgent of the user's nodes in it.
+            parts = (priced.workload.origins.get(name) or (name,) for name in priced.program.names)
+            priorities = np.array(
+                [min(self._priorities.get(n, 0) for n in names) for names in parts], np.int64
+            )
         placement = priced.place(graph)
         timeline = simulate(priced.program, placement[priced.program.nodes], policy, priorities=priorities)
         return priced.prediction(timeline, placement, policy)

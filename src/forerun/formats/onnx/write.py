@@ -244,12 +244,12 @@ def _node(unit: Unit, source: onnx.NodeProto | None) -> onnx.NodeProto:
         if source and unit.step and op.attributes == unit.step.attributes:
             node.attribute.extend(source.attribute)
         else:
-            node.attribute.extend(_attributes(op.attributes))
+            node.attribute.extend(node_attributes(op.attributes))
     node.name = unit.name
     return node
 
 
-def _attributes(plain: Mapping[str, Any]) -> list[onnx.AttributeProto]:
+def node_attributes(plain: Mapping[str, Any]) -> list[onnx.AttributeProto]:
     attributes = []
     for name, value in plain.items():
         if dtype := plain.get(f"{name}_dtype"):

@@ -5,7 +5,7 @@ from statistics import median
 import numpy as np
 from onnx import helper
 
-from forerun.formats.onnx.write import _attributes as node_attributes
+from forerun.formats.onnx.write import node_attributes
 from forerun.graph.op import ONNX_DOMAIN, Op
 from forerun.runtimes.onnxruntime.as_run import STARTS_RUN, real_outputs
 from forerun.runtimes.onnxruntime.probes.bench import HARNESS, Bench
