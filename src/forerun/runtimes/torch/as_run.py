@@ -1,14 +1,16 @@
 """What eager PyTorch adds to a graph on a CPU: scratch, tensors that Python keeps, and the host's work."""
 
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import accumulate, takewhile
 from operator import eq
+from typing import Any
 
 from forerun.formats.torch.ops import OpMaker
-from forerun.formats.torch.outline import Meta, own_signature
+from forerun.formats.torch.outline import Meta, layer_of, own_signature
 from forerun.graph.builder import graph_of
 from forerun.graph.graph import Node
 from forerun.graph.op import Op
@@ -22,21 +24,26 @@ from forerun.runtimes.torch.layouts import is_channels_last, is_contiguous
 from forerun.runtimes.torch.matrix_kernels import uses_onednn
 
 _NEED_CONTIGUOUS = ("layer_norm", "native_layer_norm", "softmax", "_softmax", "log_softmax", "linear")
+_GIVEN_BACK = 0.5  # a small block near the end of the heap pins all below it; page faults show about half
+
+_Scopes = Callable[[Node], list[str]]
+"""The calls of modules that a node is inside, outermost first."""
 
 
 def as_run(workload: Workload) -> Workload:
     """The trace of an `hf:` model knows when Python lets go of each tensor; a module's export does not."""
-    is_module, is_traced = getattr(workload.model, "module", None) is not None, bool(workload.bindings.engine)
+    module, is_traced = getattr(workload.model, "module", None), bool(workload.bindings.engine)
+    is_module, scopes = module is not None, _scopes_in(module)
     if workload.bindings.engine == "serving":
         warning = "the calibration is of eager PyTorch, so the fused kernels of --engine serving are guesses"
         return replace(workload, warnings=(*workload.warnings, warning))
     nodes = list(map(_with_scratch, workload.graph))
     if is_module and workload.fetches:
-        holds = _argument_holds(list(workload.cut().graph))
+        holds = _argument_holds(list(workload.cut().graph), scopes)
         nodes = [each for node in nodes for each in (node, holds.get(node.name)) if each]
         workload = replace(workload, fetches=(*workload.fetches, *(f"^{n.name}" for n in holds.values())))
     running, taken = buffers(workload.with_graph(graph_of(nodes)))
-    calls = _module_calls(running) if is_module or is_traced else [0] * len(running)
+    calls = _module_calls(running, scopes) if is_module or is_traced else [0] * len(running)
     host = dict(
         zip(
             (node.name for node in running),
@@ -80,18 +87,31 @@ def _with_scratch(node: Node) -> Node:
     return replace(node, op=op, outputs=(*node.outputs, f"{node.name} (scratch)"))
 
 
-def _scopes(node: Node) -> list[str]:
-    return node.layer.split("/") if node.layer else []
+def _scopes_in(module: Any) -> _Scopes:
+    """A list of modules is never called, but a `Sequential` is. Only a live module tells them apart."""
+    if module is None:
+        return lambda node: node.layer.split("/") if node.layer else []
+    called = {layer_of(path) for path, part in module.named_modules() if _is_called(part)}
+
+    def scopes(node: Node) -> list[str]:
+        paths = (node.layer[: name.end()] for name in re.finditer("[^./]+", node.layer))
+        return [path for path in paths if path in called]
+
+    return scopes
+
+
+def _is_called(module: Any) -> bool:
+    return getattr(module.forward, "__name__", "") != "_forward_unimplemented"
 
 
 def _shared_depth(one: Sequence[str], other: Sequence[str]) -> int:
     return sum(takewhile(bool, map(eq, one, other)))
 
 
-def _argument_holds(nodes: Sequence[Node]) -> dict[str, Node]:
+def _argument_holds(nodes: Sequence[Node], scopes_of: _Scopes) -> dict[str, Node]:
     """A module's arguments live until it returns. By the last node of a call: a node that holds them."""
     nodes = [node for node in nodes if not node.op.implicit]
-    scopes = list(map(_scopes, nodes))
+    scopes = list(map(scopes_of, nodes))
     ends: list[list[int]] = [[] for _ in nodes]  # for each scope of a node, where that call ends
     for at in reversed(range(len(nodes))):
         shared = _shared_depth(scopes[at], scopes[at + 1]) if at + 1 < len(nodes) else 0
@@ -115,10 +135,10 @@ def _hold(last: Node, tensors: dict[str, TensorSpec]) -> Node:
     return Node(f"{last.name} (returned)", op, tuple(names), after=(last.name,), repeats=1, **place)
 
 
-def _module_calls(nodes: Sequence[Node]) -> list[int]:
+def _module_calls(nodes: Sequence[Node], scopes_of: _Scopes) -> list[int]:
     calls, before = [], list[str]()
     for node in nodes:
-        inside = before if node.op.implicit or "backward/" in node.name else _scopes(node)
+        inside = before if node.op.implicit or "backward/" in node.name else scopes_of(node)
         calls.append(len(inside) - _shared_depth(before, inside))
         before = inside
     return calls
@@ -138,6 +158,6 @@ def _fresh_bytes(taken: Sequence[Buffer], count: int) -> list[int]:
     live = list(accumulate(changes))[:count]
     mapped = 0 if max(live) > slack else slack
     for position, size in enumerate(live):
-        fresh[position] += max(size - mapped, 0)
+        fresh[position] += int(_GIVEN_BACK * max(size - mapped, 0))
         mapped = max(mapped, size)
     return fresh

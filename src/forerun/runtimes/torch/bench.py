@@ -26,6 +26,8 @@ _ALIGNMENT = 64
 _ALONE_PASSES = 7
 _MODEL_BYTES = (4 << 20, 16 << 20, 32 << 20, 96 << 20)
 _LAYER = (256, 1024)
+_SHORT_BYTES, _SHORT_FLOPS = 4 << 20, 4e7
+_SWEPT_BYTES = 1 << 18  # what the op before it would push through the inner caches
 
 
 class _Layer(torch.nn.Linear):  # type: ignore[misc]
@@ -53,6 +55,7 @@ class _Pool:
 class Bench:
     def __init__(self) -> None:
         self._pools: dict[tuple[Any, bool], _Pool] = {}
+        self._sweep = torch.ones(_SWEPT_BYTES // 4)
 
     def pool(self, dtype: Any, *, of_weights: bool) -> _Pool:
         if (dtype, of_weights) not in self._pools:
@@ -61,15 +64,24 @@ class Bench:
         return self._pools[dtype, of_weights]
 
     def timer(self, op: Op) -> "Timer":
+        """A short op is rehearsed on other weights, since a model keeps its code in the outer cache."""
+        call, fresh = self._prepared(op)
+        timer = Timer(op, call, fresh)
+        if timer.op.bytes < _SHORT_BYTES and timer.op.work.matrix_flops < _SHORT_FLOPS:
+            rehearsal = self._prepared(replace(op, constant_inputs=frozenset()))[0]
+            timer.before = [rehearsal, self._sweep.abs_, *timer.before]
+        return timer
+
+    def _prepared(self, op: Op) -> tuple[Callable[[], Any], list[Any]]:
         if op.implicit:
-            return Timer(op, partial(_Layer(1, 1), None), [])
+            return partial(_Layer(1, 1), None), []
         for (_, of_weights), pool in self._pools.items():
             pool.next *= of_weights
         tensors = [self._tensor(op, position) for position in range(len(op.inputs))]
         fresh = [t for at, t in enumerate(tensors) if at not in op.constant_inputs and t.is_floating_point()]
         if op.type.endswith("_"):  # it must not spoil the pool
             tensors[0] = tensors[0].clone()
-        return Timer(op, _adamw(tensors) if op.type == "adamw" else _call(op, tensors), fresh)
+        return _adamw(tensors) if op.type == "adamw" else _call(op, tensors), fresh
 
     def _tensor(self, op: Op, position: int) -> Any:
         spec = op.input(position)
@@ -125,14 +137,14 @@ class Timer:
     """`fresh` inputs are written just before each call, as the op before it would have."""
 
     def __init__(self, op: Op, call: Callable[[], Any], fresh: Sequence[Any]) -> None:
-        self._call, self._fresh = call, [tensor for tensor in fresh if 0 not in tensor.stride()]
+        self._call, self.before = call, [tensor.abs_ for tensor in fresh if 0 not in tensor.stride()]
         results = [leaf for leaf in tree_leaves(call()) if isinstance(leaf, torch.Tensor)]
         outputs = tuple(TensorSpec(tuple(tensor.shape), dtype_name(tensor)) for tensor in results)
         self.op = op if op.implicit else with_work(replace(op, outputs=outputs))
 
     def time_ns(self) -> int:
-        for tensor in self._fresh:
-            tensor.abs_()
+        for step in self.before:
+            step()
         start_ns = time.perf_counter_ns()
         self._call()
         return time.perf_counter_ns() - start_ns
