@@ -91,10 +91,10 @@ def parse_time_ns(value: object, bare_ns: int = 10**9) -> int:
 
 def _format(amount: float, step: int, units: tuple[str, ...]) -> str:
     for unit in units:
-        if abs(amount) < 999.5 or unit == units[-1]:
+        if abs(amount) < step - 0.5 or unit == units[-1]:
             break
         amount /= step
-    digits = f"{amount:.3g}" if abs(amount) < 999.5 else f"{amount:,.0f}"
+    digits = f"{amount:.3g}" if abs(amount) < 999.5 else f"{amount:.0f}"
     return f"{digits} {unit}".strip()
 
 

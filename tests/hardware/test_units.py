@@ -43,4 +43,4 @@ def test_what_is_ambiguous_or_wrong_is_refused(text):
 @given(st.integers(1, 10**14))
 def test_what_is_printed_reads_back_to_three_figures(amount):
     assert units.parse_bytes(units.format_bytes(amount)) == pytest.approx(amount, rel=0.006)
-    assert units.parse_time_ns(units.format_time(amount).replace(",", "")) == pytest.approx(amount, rel=0.006)
+    assert units.parse_time_ns(units.format_time(amount)) == pytest.approx(amount, rel=0.006)

@@ -13,7 +13,7 @@ from forerun.hardware.targets import Target, load_cluster
 from forerun.optimizers.driver import deadline_after
 from forerun.optimizers.goals import goal_named
 from forerun.optimizers.interface import GraphOptimizer
-from forerun.optimizers.named import optimizer_named
+from forerun.optimizers.named import optimizers_named
 from forerun.optimizers.plans.making import costs_for, make_plan
 from forerun.optimizers.plans.plan import Plan, Setting
 from forerun.optimizers.plans.running import PlanRun, run_plan
@@ -52,7 +52,7 @@ def optimize(
             raise InputError(
                 f"{name} must be a whole number that is not negative and within int64, not {count}"
             )
-    first = [optimizer_named(each) for each in ([optimizers] if isinstance(optimizers, str) else optimizers)]
+    first = optimizers_named(optimizers)
     cluster = None if on is None else load_cluster(on, threads=threads)
     opened, options = read_once(model, costs, options)
     workload = load(opened, **options)

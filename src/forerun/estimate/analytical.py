@@ -12,7 +12,7 @@ from forerun.estimate.prediction import Prediction
 from forerun.estimate.priced import Priced
 from forerun.graph.graph import Graph
 from forerun.graph.workload import Workload
-from forerun.hardware.cluster import Cluster
+from forerun.hardware.targets import Target, load_cluster
 from forerun.schedule.simulate import policy_named, simulate
 
 
@@ -25,7 +25,7 @@ class AnalyticalCostEstimator(CostEstimator):
 
     def __init__(
         self,
-        cluster: Cluster,
+        cluster: Target,
         *,
         costs: str | PathLike[str] | CostModel = "auto",
         policy: str | None = None,
@@ -33,7 +33,7 @@ class AnalyticalCostEstimator(CostEstimator):
         probe: bool = False,
         priorities: Mapping[str, int] | None = None,
     ) -> None:
-        self._cluster = cluster
+        self._cluster = load_cluster(cluster)
         self._costs, self._probe = costs, probe
         self._static_shapes = static_shapes
         self._priorities = priorities

@@ -53,7 +53,8 @@ class Priced:
 
     @property
     def policy(self) -> Policy:
-        return self.model.policy or self.workload.policy
+        """A plan's order holds under any costs."""
+        return (None if self.workload.keeps_order else self.model.policy) or self.workload.policy
 
     def serves(self, graph: Graph) -> bool:
         """Whether this is the graph that was priced, or differs from it in placement alone."""

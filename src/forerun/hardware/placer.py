@@ -53,7 +53,9 @@ class Placer:
             allowed[members] = shared = allowed[members].all(axis=0)
             if not shared.any():
                 names = some_of(graph.names[node] for node in members)
-                raise InputError(f'no one device suits all of group "{group}" ({names})')
+                raise InputError(
+                    f'no one device suits all of group "{group}" ({names}): their pins or times conflict'
+                )
         return allowed
 
     def place(self, graph: Graph, can_run: Flags) -> Indices:

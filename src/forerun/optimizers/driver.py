@@ -9,16 +9,18 @@ from dataclasses import dataclass
 from threading import Thread
 from typing import Literal
 
-from forerun.errors import InputError
+from forerun.errors import InputError, some_of
 from forerun.estimate.analytical import AnalyticalCostEstimator
 from forerun.estimate.estimator import CostEstimator
 from forerun.estimate.prediction import Prediction
 from forerun.graph.graph import CONTROL, Graph
 from forerun.graph.workload import Workload
 from forerun.hardware.cluster import Cluster
+from forerun.hardware.placer import Placer
+from forerun.hardware.targets import Target, load_cluster
 from forerun.optimizers.goals import figure, goal_named
 from forerun.optimizers.interface import GraphOptimizer
-from forerun.optimizers.named import optimizer_named
+from forerun.optimizers.named import optimizers_named
 from forerun.optimizers.search import Goal
 from forerun.optimizers.stubs import Stubbed
 
@@ -49,7 +51,7 @@ class Optimized:
 
 def run_optimizers(
     optimizers: Sequence[GraphOptimizer | str],
-    cluster: Cluster,
+    cluster: Target,
     workload: Workload,
     estimator: CostEstimator | None = None,
     *,
@@ -60,7 +62,7 @@ def run_optimizers(
 ) -> Optimized:
     """Go through the list up to `rounds` times. With `strict`, a failure or an overrun is raised."""
     deadline = deadline_after(time_limit)
-    chosen = [optimizer_named(each) for each in optimizers]
+    chosen, cluster = optimizers_named(optimizers), load_cluster(cluster)
     driver = Driver(cluster, workload, estimator or AnalyticalCostEstimator(cluster), goal_named(goal))
     driver.run(chosen, deadline, rounds=rounds, strict=strict)
     return Optimized(driver.best, driver.before, driver.after, driver.attempts, driver.interrupted)
@@ -78,7 +80,7 @@ class Driver:
     def __init__(self, cluster: Cluster, workload: Workload, estimator: CostEstimator, goal: Goal) -> None:
         self._cluster, self._goal = cluster, goal
         self.score_with(estimator, workload)
-        self.best = workload
+        self.best = self._given = workload
         self.before = self.after = estimator.predict_costs(workload.graph)
         self.attempts: list[Attempt] = []
         self.interrupted = False
@@ -148,11 +150,25 @@ class Driver:
         new, old = self._rank(prediction, graph), self._rank(self.after, self.best.graph)
         kept = new < old or (self._keep_ties and new == old)
         if kept:
+            self._tell_of_moved_pins(optimizer, graph)
             self.best, self.after = self._frame.with_graph(graph), prediction
         score = figure(prediction, self._goal) if prediction.fits or self._goal == "memory" else math.inf
         self.attempts.append(Attempt(optimizer.name, "kept" if kept else "no gain", score))
         optimizer.feedback(self._cluster, seen, proposal, score)
         return True
+
+    def _tell_of_moved_pins(self, optimizer: GraphOptimizer, graph: Graph) -> None:
+        """An optimizer may move any node, but a pin is the user's word and must not go unnoticed."""
+        given, matching = self._given.graph, Placer(self._cluster).matching
+        moved = []
+        for name, index in zip(given.names, given.device_index.tolist(), strict=True):
+            if (pin := given.device_names[index]) and name in graph:
+                now = graph.device_names[graph.device_index[graph.position(name)]]
+                if now != pin and matching(pin) and not set(matching(now)) <= set(matching(pin)):
+                    moved.append(name)
+        if moved:
+            log = logging.getLogger("forerun")
+            log.warning('optimizer "%s" moved pinned nodes: %s', optimizer.name, some_of(moved))
 
     def _rank(self, prediction: Prediction, graph: Graph) -> tuple[bool, int, int]:
         """Fitting comes first. A smaller graph that does as well is a gain too."""

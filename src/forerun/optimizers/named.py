@@ -1,6 +1,6 @@
 """From a name to an optimizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.metadata import entry_points
 
@@ -37,3 +37,7 @@ def optimizer_named(optimizer: GraphOptimizer | str) -> GraphOptimizer:
     if not isinstance(made, GraphOptimizer):
         raise InputError(f'"{plugins[name].value}" is not a GraphOptimizer')
     return made
+
+
+def optimizers_named(listed: Sequence[GraphOptimizer | str]) -> list[GraphOptimizer]:
+    return [optimizer_named(each) for each in ([listed] if isinstance(listed, str) else listed)]

@@ -71,6 +71,11 @@ class GrapplerCosts(CostModel):
         )
 
     def warnings(self, op: Op, device: Device) -> list[str]:
+        if op.domain == "tensorflow" and op.type.endswith(("PartitionedCall", "If", "While")):
+            return [
+                f"Grappler's rules take a {op.type} as one op, so all that is inside it is missing from the "
+                "time, the memory and the counts; any other --costs includes it"
+            ]
         failure = self.count(op)[0].failure
         return [f"Grappler's rule charges nothing for a {op.type} because {failure}"] if failure else []
 

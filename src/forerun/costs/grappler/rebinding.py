@@ -24,6 +24,8 @@ def as_grappler_sees(workload: Workload) -> Workload:
     return replace(
         seen,
         graph=seen.graph.with_devices(moved),
+        policy=workload.policy,
+        keeps_order=workload.keeps_order,
         feeds=seen.feeds if workload.feeds == loaded.feeds else workload.feeds,
         fetches=seen.fetches if workload.fetches == loaded.fetches else workload.fetches,
     )

@@ -60,7 +60,7 @@ class TensorFlowModel:
         if self.entries and fetches:  # leave out the other signatures, and saving and restoring
             kept = [*fetches, *feeds, *shapes, *entry.inputs.values()]
             body = body.only(body.upstream(_holder(body, name) for name in kept))
-        roots = [_holder(body, name) for name in fetches] or body.sinks()
+        roots = [_holder(body, name) for name in fetches] or _results(body)
         given, inner = _split(body, shapes, feeds)
         needed = helpful = body.upstream(roots, _stops(body, feeds))
         if unshaped := [name for name in feeds if name in inner and inner[name] is None]:
@@ -121,6 +121,12 @@ class TensorFlowModel:
                 f'no signature is named "{name}"{suggest(name, self.entries) or "; it has none"}'
             )
         return self.entries[name]
+
+
+def _results(body: Body) -> list[int]:
+    """The sinks, less inputs that nothing reads, such as the dummies that freezing a loop leaves."""
+    sinks, inputs = body.sinks(), set(body.of_types(kinds.PLACEHOLDERS))
+    return [node for node in sinks if node not in inputs] or sinks
 
 
 def _holder(body: Body, tensor: str) -> int:

@@ -29,6 +29,7 @@ from forerun.units import format_bytes
 _MOST_REFITS = 3
 _LEAST_SHARE = 0.3  # of the time limit, which the search has however long the reading took
 _LEAST_S = 0.2
+_FEW = 8
 _WORTH_SUGGESTING = 0.99
 
 
@@ -109,7 +110,7 @@ def make_plan(
         driver.before,
         after,
         lower_bound=proved.lower_bound if proved and holds else 0,
-        scope=proved.scope if proved and holds else "",
+        scope=_scope(proved.scope, setting) if proved and holds else "",
         method=search.solution.method if search.solution and changed else "start",
         interrupted=driver.interrupted,
         attempts=tuple(driver.attempts),
@@ -121,6 +122,12 @@ def make_plan(
         _setting=setting,
         _searched=start,
     )
+
+
+def _scope(of_search: str, setting: Setting) -> str:
+    """A plan that is optimised again pins every node, so only its order can change."""
+    kept = "the plan's own devices (optimise its model to move nodes)" if setting.given.planned else ""
+    return ", and ".join(filter(None, (of_search, kept)))
 
 
 def _refit(
@@ -188,6 +195,11 @@ def _notes(workload: Workload, after: Prediction, goal: Goal) -> list[str]:
     notes = list(workload.notes if goal == "memory" else after.notes)
     if goal != "memory" and len(after.devices) == 1:
         notes.append("there is one device, so there is nothing to place; name more with --on, as in 2xlocal")
+    handovers = sum(link.transfers for link in after.links.values())
+    if goal == "latency" and handovers > _FEW and format_of(workload) == "onnx":
+        notes.append(
+            f"{handovers:,} tensors change device; the cost of a call for each stage is not predicted"
+        )
     if goal == "memory" and format_of(workload) == "onnx":
         notes.append(
             "compared with ONNX Runtime's own order, on the graph that it runs"

@@ -49,6 +49,7 @@ def explain_overflow(space: Space, placement: Indices, order: Int64s, *, proved:
         f' {_parts(weights, int(needed[device]) - weights)} on "{space.program.cluster.names[device]}",'
         f" which has {_short(needed[device], space.capacity[device])}"
         + (f", and by {format_bytes(short[short > 0].sum())} on all devices together" if others else "")
+        + ("" if proved else "; a longer --time-limit may find one")
     )
 
 

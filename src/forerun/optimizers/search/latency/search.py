@@ -71,7 +71,8 @@ def _offer_fitting(tracker: Tracker) -> None:
     """Starts that mind memory: HEFT with more and more left free for activations, and consecutive stages."""
     space = tracker.space
     for steps in (0, 1, 2, 4, 8):
-        if not tracker.open:
+        # These are quick, and without one that fits there would be no answer at all.
+        if not tracker.open and tracker.best.score.valid:
             return
         headroom = np.minimum(steps * float(space.step_bytes.max()), space.capacity / 2).astype(np.int64)
         if tracker.offer(*heft(space, all_tasks(space), headroom), "HEFT").valid:
