@@ -100,7 +100,8 @@ def make_plan(
 
     after, changed = driver.after, driver.after is not unordered
     graph = driver.best.graph if changed else _as_simulated(start, after, model)
-    own = own_nodes(graph)
+    # To Grappler, inputs and weights are ops with a device and a turn like any other.
+    own = range(len(graph)) if model.conventions else own_nodes(graph)
     placement = {graph.names[node]: graph.device_names[graph.device_index[node]] for node in own}
     workload = driver.best if changed else start.with_graph(start.graph.with_devices(placement))
     # A bound that the result beats was for another problem: a scope that the start lies outside, say.
