@@ -129,3 +129,9 @@ def test_eager_pytorch_takes_the_longer_of_the_hosts_time_and_the_devices():
     assert latency_ns(10**8, "eager") == pytest.approx(100 * 20_000, rel=0.01)
     assert latency_ns(1, "serving") < 300_000
     assert latency_ns(10**10, "eager") == latency_ns(10**10, "serving")
+
+
+def test_a_product_by_packed_weights_was_not_measured():
+    x, w = TensorSpec((1, 4096), "float16"), TensorSpec((4096, 4096), "int4")
+    op = forerun.Op("MatMulNBits", (x, w), (x,), work.MatrixProduct(1, 4096, 4096, dtype="float16"))
+    assert GpuCosts().price(op, entries()["h100-sxm"].device).basis == "borrowed"

@@ -111,7 +111,7 @@ class Prediction(Displayable):
             warnings.append(f"no rule for {some_of(self.unknown_ops)}: charged for bytes moved, as a guess")
         if count := self.ops_with_unknown_shapes:
             ops = f"{count:,} ops have" if count > 1 else "1 op has"
-            warnings.append(f"{ops} unknown dimensions, counted as 1: time, FLOPs and memory are too low")
+            warnings.append(f"{ops} unknown dimensions, counted as 1: time, FLOPs and memory may be far off")
         return list(dict.fromkeys(warnings))
 
     @cached_property

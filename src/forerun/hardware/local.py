@@ -22,6 +22,7 @@ from forerun.hardware.cluster import Device
 LOCAL = "local"
 _VERSION = 1
 _SECONDS_PER_RATE = 0.3
+_LEAST_CPU_SHARE = 0.8
 _STREAMED_BYTES = 128 << 20  # read plus written; more than most caches hold
 _LAUNCH_NS = 1600  # what ONNX Runtime takes to dispatch one op
 
@@ -81,7 +82,10 @@ def _cached_rates() -> _Rates:
             return rates
     log = logging.getLogger("forerun")
     log.info("probing this machine's rates (once, about two seconds)")
+    started, worked = time.perf_counter(), time.process_time()
     rates = _probe()
+    if time.process_time() - worked < _LEAST_CPU_SHARE * (time.perf_counter() - started):
+        log.warning("the machine was busy, so its rates may be too low; delete %s to probe again", path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, json.dumps({"machine": identity, "rates": rates._asdict()}, indent=1))

@@ -40,10 +40,13 @@ def kernels_of(op: Op, device: Device) -> list[Kernel]:
     ]
     if not products:
         return [_stream(op)]
+    # The measurements multiply floats as they are stored, and a kernel that unpacks its weights is another.
+    packed = any(BITS[spec.dtype] <= 8 and spec.dtype != "bool" for spec in op.inputs if spec)
     operand_bytes = sum(kernel.sizes.bytes for kernel in products)
     return [
         kernel._replace(
-            sizes=kernel.sizes._replace(bytes=max(op.bytes, 1) * kernel.sizes.bytes / operand_bytes)
+            sizes=kernel.sizes._replace(bytes=max(op.bytes, 1) * kernel.sizes.bytes / operand_bytes),
+            measured=kernel.measured and not packed,
         )
         for kernel in products
     ]
