@@ -131,7 +131,7 @@ def _argument_holds(nodes: Sequence[Node], scopes_of: _Scopes) -> dict[str, Node
 def _hold(last: Node, tensors: dict[str, TensorSpec]) -> Node:
     names = sorted(tensors)
     op = OpMaker({}).op(own_signature("hold", [Meta(tensors[n].dtype, tensors[n].dims) for n in names]))
-    place = {"device": last.device, "group": last.group, "layer": last.layer}
+    place: dict[str, Any] = {"device": last.device, "group": last.group, "layer": last.layer}
     return Node(f"{last.name} (returned)", op, tuple(names), after=(last.name,), repeats=1, **place)
 
 

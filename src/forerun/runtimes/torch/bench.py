@@ -74,7 +74,8 @@ class Bench:
 
     def _prepared(self, op: Op) -> tuple[Callable[[], Any], list[Any]]:
         if op.implicit:
-            return partial(_Layer(1, 1), None), []
+            layer: Any = _Layer(1, 1)
+            return partial(layer, None), []
         for (_, of_weights), pool in self._pools.items():
             pool.next *= of_weights
         tensors = [self._tensor(op, position) for position in range(len(op.inputs))]
@@ -153,7 +154,7 @@ class Timer:
 class Probing:
     """All probes, ready to be timed one pass at a time."""
 
-    @torch.inference_mode()  # type: ignore[misc]
+    @torch.inference_mode()  # type: ignore[untyped-decorator]
     def __init__(self, threads: Sequence[int]) -> None:
         bench = Bench()
         torch.set_num_threads(max(threads))
@@ -163,7 +164,7 @@ class Probing:
         self._passes: dict[int, list[list[int]]] = {count: [] for count in threads}
         self._layer_ns: dict[int, list[list[float]]] = {count: [] for count in threads}
 
-    @torch.inference_mode()  # type: ignore[misc]
+    @torch.inference_mode()  # type: ignore[untyped-decorator]
     def one_pass(self) -> None:
         for count, passes in self._passes.items():
             torch.set_num_threads(count)
@@ -194,7 +195,7 @@ def _layer_ns(weights: Sequence[Any]) -> float:
 _ALONE = Bench()
 
 
-@torch.inference_mode()  # type: ignore[misc]
+@torch.inference_mode()  # type: ignore[untyped-decorator]
 def time_alone(op: Op, threads: int) -> float | None:
     """None for an op that made-up inputs cannot run. So is one without tensors, which might touch files."""
     outputs = op.outputs[:1]

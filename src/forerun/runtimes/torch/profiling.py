@@ -36,7 +36,7 @@ class Clock:
 
     def between_ns(self, start: Any, end: Any) -> int:
         """After `wait`."""
-        return round(start.elapsed_time(end) * 1e6 if self._on_gpu else end - start)
+        return int(start.elapsed_time(end) * 1e6 if self._on_gpu else end - start)
 
 
 class _Calls(TorchDispatchMode):  # type: ignore[misc]

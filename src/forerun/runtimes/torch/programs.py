@@ -106,7 +106,7 @@ def _cut(module: Any, feeds: Mapping[str, Any], fetches: Sequence[str]) -> None:
     written = {
         node for node in graph.nodes if getattr(getattr(node.target, "_schema", None), "is_mutable", False)
     }
-    needed = set()
+    needed: set[Any] = set()
     for node in reversed(graph.nodes):
         sources = node.all_input_nodes
         if (
