@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 from dataclasses import dataclass
 
 import pytest
@@ -15,6 +16,12 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def _own_home(tmp_path_factory):
     os.environ["FORERUN_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c_works():
+    """A run started in the background inherits an ignored SIGINT, and some tests press Ctrl-C."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @dataclass

@@ -86,7 +86,7 @@ def _basis(prediction: Prediction) -> Iterator[Line]:
     for note in prediction.notes[:_MOST_ROWS]:
         yield "note", note
     if len(prediction.notes) > _MOST_ROWS:
-        yield "note", f"{len(prediction.notes) - _MOST_ROWS} more are in --json"
+        yield "note", wording.more_in_json(len(prediction.notes) - _MOST_ROWS)
 
 
 def _percentages(shares: dict[str, float]) -> str:

@@ -24,6 +24,10 @@ def percent(share: float) -> str:
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
+def more_in_json(count: int) -> str:
+    return f"{count:,} more {'is' if count == 1 else 'are'} in --json"
+
+
 def largest_first(shares: dict[str, float]) -> list[tuple[str, float]]:
     return sorted(shares.items(), key=lambda item: -item[1])
 
@@ -37,7 +41,7 @@ def latency_range(prediction: Prediction) -> str | None:
 
 def pipelined(prediction: Prediction) -> str | None:
     faster = prediction.interval_ns < prediction.latency_ns
-    return f"{format_time(prediction.interval_ns)} a sample when pipelined" if faster else None
+    return f"{format_time(prediction.interval_ns)} a run when pipelined" if faster else None
 
 
 def fullest(prediction: Prediction) -> str:
