@@ -7,6 +7,8 @@ from functools import cached_property
 from os import PathLike
 from typing import cast
 
+import numpy as np
+
 from forerun.collector import collector_paused
 from forerun.compiled import Indices
 from forerun.costs.model import CostModel
@@ -40,8 +42,14 @@ def predict_language_model(
     prediction = run.priced.prediction(run.timeline, run.placement, run.policy)
     notes = [_PIPELINE, *_stage_notes(run.stages)] if len(run.stages) > 1 else []
     is_whole = not (workload.bindings.feeds or workload.bindings.fetches)
-    answer = _Answerer(workload, run, prediction, costs).answer if is_whole else None
-    return replace(prediction, notes=[*notes, *prediction.notes], _language_model=answer)
+    answerer = _Answerer(workload, run, costs) if is_whole else None
+    return replace(prediction, notes=[*notes, *prediction.notes], _language_model=answerer)
+
+
+def quick_answer(prediction: Prediction) -> LanguageAnswer | None:
+    """`prediction.language_model` without the searches for the largest sizes."""
+    answerer = prediction._language_model
+    return answerer.at_this_size() if isinstance(answerer, _Answerer) else None
 
 
 def _is_placed(workload: Workload) -> bool:
@@ -110,17 +118,28 @@ class _Run:
         return max(excess, default=-(2**62))
 
 
+def _peak_without(timeline: Timeline, buffers: list[int]) -> int:
+    """The sum over the devices of the inputs and the most that is live at once, these buffers aside."""
+    memory, total = timeline.memory, 0
+    sizes = memory.bytes.copy()
+    sizes[buffers] = 0
+    for device, input_bytes in enumerate(timeline.input_bytes.tolist()):
+        here, changes = memory.place == device, np.zeros(2 * timeline.steps + 1, np.int64)
+        np.add.at(changes, memory.born[here], sizes[here])
+        np.subtract.at(changes, memory.dead[here], sizes[here])
+        total += input_bytes + int(changes.cumsum().max())
+    return total
+
+
 class _UntracedError(InputError):
     """Another size would need a new trace, which an answer on the side is not worth."""
 
 
 class _Answerer:
-    def __init__(
-        self, workload: Workload, run: _Run, prediction: Prediction, costs: str | PathLike[str] | CostModel
-    ) -> None:
+    def __init__(self, workload: Workload, run: _Run, costs: str | PathLike[str] | CostModel) -> None:
         self._model, self._bindings = cast(HfModel, workload.model), workload.bindings
         self._setting = self._model.setting(workload.bindings)
-        self._run, self._prediction, self._placed = run, prediction, _is_placed(workload)
+        self._run, self._placed = run, _is_placed(workload)
         self._cluster, self._costs = run.priced.program.cluster, costs
 
     @cached_property
@@ -129,14 +148,24 @@ class _Answerer:
         return copy(cost_model(self._costs, self._run.priced.workload, self._cluster))
 
     @collector_paused()
-    def answer(self) -> LanguageAnswer:
+    def __call__(self) -> LanguageAnswer:
+        answer = self.at_this_size()
+        length = "context" if answer.mode == "decode" else "seq"
+        answer = replace(answer, largest_batch=self._largest("batch", None, answer.memory))
+        if length not in answer.dims:
+            return answer
+        return replace(answer, largest_context=self._largest(length, answer.context_limit, answer.memory))
+
+    def at_this_size(self) -> LanguageAnswer:
         mode, engine, dtype, _, dims = self._setting
         first, decoding = self._first_and_next()
         seconds = max(self._run.timeline.makespan_ns, 1) / 1e9
         tokens = dims["batch"] * dims["seq"] / seconds if "seq" in dims else None
+        prompt_tokens = None
         if first and mode == "prefill":
+            prompt = dims.get("source" if self._model.facts.has_encoder else "seq")
+            prompt_tokens = dims["batch"] * prompt / seconds if prompt else None
             tokens = dims["batch"] * 1e9 / max(decoding.timeline.makespan_ns, 1) if decoding else None
-        memory, length = self._memory(), "context" if mode == "decode" else "seq"
         limit = self._model.facts.context_limit
         limit = limit and max(limit - dims.get("seq" if mode == "decode" else "context", 0), 0)
         return LanguageAnswer(
@@ -148,10 +177,11 @@ class _Answerer:
             time_to_first_token_ns=first.timeline.makespan_ns if first else None,
             prompt_fits=first.excess_bytes <= 0 if first else None,
             tokens_per_second=tokens,
+            prompt_tokens_per_second=prompt_tokens,
             samples_per_second=dims["batch"] / seconds,
-            memory=memory,
-            largest_batch=self._largest("batch", None, memory),
-            largest_context=self._largest(length, limit, memory) if length in dims else None,
+            memory=self._memory(),
+            largest_batch=None,
+            largest_context=None,
             context_limit=limit,
             stages=self._run.stages,
         )
@@ -181,34 +211,27 @@ class _Answerer:
 
     def _memory(self) -> MemorySplit:
         cache, gradients, optimizer = self._model.holdings(self._bindings)
-        devices = self._prediction.devices.values()
-        live = [tensor for device in devices for tensor in device.live_at_peak]
         graph, timeline = self._run.priced.cut.graph, self._run.timeline
         stored = {graph.names[node] for node in timeline.program.residents.node.tolist()}
         stored_cache = sum(size for name, size in cache.items() if name in stored)
         owned = self._buffers_of([name for name in (*cache, *gradients) if name not in stored])
         return MemorySplit(
-            weight_bytes=sum(device.persistent_bytes for device in devices)
-            - stored_cache
-            - sum(optimizer.values()),
+            weight_bytes=sum(timeline.persistent_bytes.tolist()) - stored_cache - sum(optimizer.values()),
             cache_bytes=sum(cache.values()),
-            activation_bytes=sum(tensor.bytes for tensor in live if tensor.name not in owned),
+            activation_bytes=_peak_without(timeline, owned),
             gradient_bytes=sum(gradients.values()),
             optimizer_bytes=sum(optimizer.values()),
         )
 
-    def _buffers_of(self, tensors: list[str]) -> set[str]:
-        """The tensors whose memory these are, or are views of."""
+    def _buffers_of(self, tensors: list[str]) -> list[int]:
+        """The buffers that hold these tensors, or that they are views of."""
         timeline = self._run.timeline
         program, home = timeline.program, timeline.memory.home
         number = {node: index for index, node in enumerate(program.nodes.tolist())}
         ports = (program.graph.port(tensor) for tensor in tensors)
-        buffers = (
+        return [
             home[program.wiring.output_start[number[node]] + port] for node, port in ports if node in number
-        )
-        return {
-            program.graph.tensor_name(program.tensor_port(timeline.tensor_in(buffer))) for buffer in buffers
-        }
+        ]
 
     def _largest(self, dim: str, limit: int | None, memory: MemorySplit) -> int | None:
         """Each size that is tried is predicted in full."""

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class MemorySplit:
-    """Over all devices. Each part has its full size, so they can add up to more than the peak."""
+    """Over all devices. Each part is at its own largest, so they can add up to more than the peak."""
 
     weight_bytes: int
     cache_bytes: int
     """After the step."""
     activation_bytes: int
-    """All else that is live at the peak."""
+    """The most of all else that is live at once, on each device."""
     gradient_bytes: int
     optimizer_bytes: int
 
@@ -30,6 +30,8 @@ class LanguageAnswer:
     """Whether the pass that gives the first token fits."""
     tokens_per_second: float | None
     """Of the whole batch: generated, if the model generates and is not training, or else taken in."""
+    prompt_tokens_per_second: float | None
+    """Of the whole batch, in prefill mode, if the model generates."""
     samples_per_second: float
     memory: MemorySplit
     largest_batch: int | None

@@ -17,6 +17,8 @@ def speed_lines(answer: LanguageAnswer) -> Iterator[tuple[str, str]]:
         )
         doubt = "" if answer.prompt_fits or not prompt else ", which does not fit in one pass"
         yield "first token", format_time(answer.time_to_first_token_ns) + prompt + doubt
+    if answer.prompt_tokens_per_second is not None:
+        yield "prompt", f"{_rate(answer.prompt_tokens_per_second)} tokens read a second"
     if answer.tokens_per_second is None:
         yield "speed", f"{_rate(answer.samples_per_second)} samples a second"
     elif answer.time_to_first_token_ns is None and answer.mode != "decode":
@@ -24,7 +26,8 @@ def speed_lines(answer: LanguageAnswer) -> Iterator[tuple[str, str]]:
     else:
         batch = answer.dims["batch"]
         each = f", {_rate(answer.tokens_per_second / batch)} for each sequence" if batch > 1 else ""
-        yield "speed", f"{_rate(answer.tokens_per_second)} tokens generated a second{each}"
+        label = "after it" if answer.prompt_tokens_per_second is not None else "speed"
+        yield label, f"{_rate(answer.tokens_per_second)} tokens generated a second{each}"
 
 
 def memory_lines(answer: LanguageAnswer, peak_bytes: int, devices: int) -> Iterator[tuple[str, str]]:
@@ -38,7 +41,7 @@ def memory_lines(answer: LanguageAnswer, peak_bytes: int, devices: int) -> Itera
         "optimizer state": memory.optimizer_bytes,
     }
     split = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items() if size)
-    apart = " (not all at once)" if sum(parts.values()) > 1.01 * peak_bytes else ""
+    apart = " (each at its own peak, not all at once)" * (sum(parts.values()) > 1.01 * peak_bytes)
     yield "", ("over all devices: " if devices > 1 else "") + split + apart
 
 
