@@ -4,6 +4,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import forerun
+from forerun.report.markdown import prose
 from tests.measuring.models import saved
 from tests.samples import node, onnx_model, task, task_text
 from tests.sweeping.models import CLUSTER, NASTY, stack
@@ -205,3 +206,15 @@ def test_names_in_warnings_stay_text(cli, tmp_path):
     html = MarkdownIt("commonmark").render(cli("diff", path, path, "--on", "t4", "--markdown").out)
     assert "&lt;/script&gt;&lt;b&gt;" in html
     assert not any(tag in html for tag in ("<b>", "<em>", "<a ", " @z"))
+
+
+@pytest.mark.parametrize(
+    ("sentence", "expected"),
+    [
+        ("to 1,154 us (+55.4 us, +56.1%), over --max 5%", "to 1,154 us (+55.4 us, +56.1%), over `--max` 5%"),
+        ('of "/a_0" (node "/a"); use --shape /a_0=1,N', 'of "`/a_0`" (node "`/a`"); use `--shape /a_0=1,N`'),
+        ("(@z), #1 :tada: www.example.com.", "(`@z`), `#1` `:tada`: `www.example.com`."),
+    ],
+)
+def test_only_names_become_code_in_a_sentence(sentence, expected):
+    assert prose(sentence) == expected
