@@ -8,6 +8,7 @@ from rich.table import Table
 from forerun.estimate.comparison import Comparison, Miss, peak_bytes
 from forerun.estimate.prediction import Prediction
 from forerun.report.terminal import literal, shortened, table
+from forerun.report.wording import more_in_json
 from forerun.units import format_bytes, format_time
 
 _TOP = 8
@@ -52,5 +53,5 @@ def _misses(title: str, misses: Sequence[Miss]) -> Table:
         for miss in misses[:_TOP]
     ]
     if len(misses) > _TOP:
-        rows.append([f"{len(misses) - _TOP:,} more are in --json"])
+        rows.append([more_in_json(len(misses) - _TOP)])
     return table((title, "nodes", "predicted", "measured", "miss", "error"), rows)

@@ -76,7 +76,7 @@ function listRows() {
     ),
   );
   $("rows").replaceChildren(...rows);
-  $("more").textContent = points.length > MOST_ROWS ? `${formatWhole(points.length - MOST_ROWS)} more rows are in the CSV or JSON.` : "";
+  $("more").textContent = points.length > MOST_ROWS ? `The CSV and JSON have all ${formatWhole(points.length)} rows.` : "";
 }
 
 for (const task of TASKS) $("task").append(element("option", {}, task));
