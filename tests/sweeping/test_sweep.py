@@ -2,6 +2,7 @@ import csv
 import json
 from itertools import count
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,7 +12,8 @@ from forerun.api.sweeps import job
 from forerun.estimate.front import NEGLIGIBLE, best_trade_offs
 from forerun.formats.onnx import model as onnx_reader
 from forerun.report.sweeps import sweep_csv
-from tests.measuring.models import saved
+from forerun.report.wording import more_in_json
+from tests.measuring.models import model, saved
 from tests.samples import node, onnx_model
 from tests.sweeping.models import CLUSTER, NASTY, assert_rows_equal_predict, stack
 
@@ -187,3 +189,16 @@ def test_a_dimension_named_like_a_column_gets_its_own():
     (row,) = forerun.sweep(stack(shape=("device", "flops")), "t4", dims={"device": 2, "flops": 3}).rows
     assert (row["device"], row["dim device"], row["dim flops"]) == ("t4", 2, 3)
     assert row["flops"] > 2 * 6 * 64 * 64 * 2
+
+
+def test_an_empty_batch_gives_no_warnings_about_the_model(tmp_path):
+    target = {"to": np.array([0, -1], np.int64)}
+    flat = saved(model([node("Reshape", "x to", "y")], {"x": ["batch", 2, 3]}, {"y": None}, target), tmp_path)
+    sweep = forerun.sweep(flat, "t4", dims={"batch": [0, 1, 8]})
+    assert sweep.warnings == []
+    assert [row["error"] for row in sweep.rows[1:]] == [None, None]
+    assert "undefined with batch 0" in sweep.rows[0]["error"]
+
+
+def test_one_more_is_singular():
+    assert [more_in_json(1), more_in_json(2)] == ["1 more is in --json", "2 more are in --json"]

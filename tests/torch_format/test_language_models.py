@@ -255,3 +255,46 @@ def test_a_missing_extra_gives_the_install_command(cli, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     source = saved({"model_type": "llama", "vocab_size": 7}, tmp_path)
     assert "pip install 'forerun[torch]'" in cli("predict", source, "--dim", "seq=4").error
+
+
+def test_activations_are_at_their_own_peak(tmp_path):
+    found = predicted(saved(LLAMA_70B, tmp_path), "4xh100-sxm", mode="train", batch=1, seq=4096)
+    saved_by_the_mlps = 80 * 4 * 4096 * 28672 * 2
+    assert saved_by_the_mlps < found.language_model.memory.activation_bytes < 3 * saved_by_the_mlps
+
+
+def test_a_longer_cache_is_not_counted_as_activations(small):
+    served = predicted(small["llama"], mode="decode", engine="serving", batch=1, context=2000)
+    memory = served.language_model.memory
+    assert memory.activation_bytes < memory.cache_bytes / 10
+
+
+def test_prefill_shows_the_speed_of_the_prompt_and_of_what_follows(small, cli):
+    found = predicted(small["llama"], batch=2, seq=50)
+    assert found.language_model.prompt_tokens_per_second == pytest.approx(100e9 / found.latency_ns)
+    text = cli("predict", small["llama"], "--dim", "seq=50", "--on", "l4").out
+    assert text.index("tokens read a second") < text.index("after it") < text.index("tokens generated")
+
+
+def test_a_sweep_has_the_figures_of_tokens_without_searching(small, cli, monkeypatch):
+    answer = predicted(small["llama"], batch=2, seq=50).language_model
+    monkeypatch.setattr("forerun.api.language.largest_fitting", None)
+    flags = (
+        "sweep",
+        small["llama"],
+        "--on",
+        "l4",
+        "--costs",
+        "roofline",
+        "--dim",
+        "batch=2,4",
+        "--dim",
+        "seq=50",
+    )
+    row = cli(*flags, "--json").json["rows"][0]
+    assert (row["tokens_per_second"], row["time_to_first_token_ns"], row["cache_bytes"]) == (
+        answer.tokens_per_second,
+        answer.time_to_first_token_ns,
+        102_400,
+    )
+    assert all(words in cli(*flags).out for words in ("1st token", "tokens/s", "100 KiB"))

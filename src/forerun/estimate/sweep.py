@@ -2,8 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from math import inf
 from typing import Any, NamedTuple
 
 from forerun.estimate.front import best_trade_offs
@@ -15,7 +17,8 @@ PREDICTED_KEYS = (
     *("model", "cost_model", "policy", "inaccurate", "ops_with_unknown_shapes", "unknown_ops", "warnings"),
 )
 _FIGURES = (*PREDICTED_KEYS[:3], "samples_per_second", "peak_bytes", "best", "best_on_device")
-_KEYS = (*_FIGURES, *PREDICTED_KEYS[3:], "error")
+LANGUAGE_KEYS = ("time_to_first_token_ns", "tokens_per_second", "prompt_tokens_per_second", "cache_bytes")
+_KEYS = (*_FIGURES, *LANGUAGE_KEYS, *PREDICTED_KEYS[3:], "error")
 _BATCH = re.compile(r".*batch.*|n|b|bs", re.IGNORECASE)
 
 Row = dict[str, Any]
@@ -42,9 +45,11 @@ class Sweep:
     def of(cls, model: str, points: Sequence[Point]) -> "Sweep":
         column = {d: f"dim {d}" if d in ("device", "dtype", *_KEYS) else d for d in points[0].dims}
         batch, rows = _batch(points), []
-        for device, dims, dtype, result in points:
+        has_tokens = any(LANGUAGE_KEYS[0] in point.result for point in points)
+        keys = [key for key in _KEYS if has_tokens or key not in LANGUAGE_KEYS]
+        for device, dims, dtype, result in _without_undefined(points):
             row: Row = {"device": device, **{column[name]: size for name, size in dims.items()}}
-            row |= ({"dtype": dtype} if dtype else {}) | {key: result.get(key) for key in _KEYS}
+            row |= ({"dtype": dtype} if dtype else {}) | {key: result.get(key) for key in keys}
             row["best"] = row["best_on_device"] = False
             if row["interval_ns"]:
                 row["samples_per_second"] = 1e9 * (dims[batch] if batch else 1) / row["interval_ns"]
@@ -61,6 +66,11 @@ class Sweep:
     def task_axes(self) -> list[str]:
         """Points that differ in these do different work, so neither is a better choice than the other."""
         return [axis for axis in self.axes[1:] if axis != self.batch]
+
+    @cached_property
+    def _language_keys(self) -> list[str]:
+        """Those of which some row has a figure."""
+        return [key for key in LANGUAGE_KEYS if any(row.get(key) for row in self.rows)]
 
     @property
     def best(self) -> list[Row]:
@@ -90,6 +100,21 @@ class Sweep:
             "batch": self.batch,
             "rows": self.rows,
         }
+
+
+def _without_undefined(points: Sequence[Point]) -> Iterator[Point]:
+    """A point fails if sizes are unknown only because it is empty: its warnings would blame the model."""
+    unknown = [point.result.get("ops_with_unknown_shapes") for point in points]
+    usual = [
+        n for point, n in zip(points, unknown, strict=True) if n is not None and all(point.dims.values())
+    ]
+    most = max(usual, default=inf)
+    for point, count in zip(points, unknown, strict=True):
+        if count and count > most:
+            empty = " and ".join(name for name, size in point.dims.items() if not size)
+            yield point._replace(result={"error": f"some sizes in this model are undefined with {empty} 0"})
+        else:
+            yield point
 
 
 def _batch(points: Sequence[Point]) -> str | None:

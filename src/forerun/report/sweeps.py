@@ -3,7 +3,7 @@
 import csv
 import io
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rich.console import RenderableType
@@ -16,6 +16,11 @@ from forerun.units import format_bytes, format_count, format_time
 _MOST_ROWS = 100
 _MOST_ERRORS = 5
 _FORMULA_STARTS = ("=", "+", "-", "@")
+_LANGUAGE_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "time_to_first_token_ns": ("1st token", format_time),
+    "tokens_per_second": ("tokens/s", format_count),
+    "cache_bytes": ("cache", format_bytes),
+}
 
 
 def sweep_summary(sweep: Sweep) -> list[RenderableType]:
@@ -27,7 +32,7 @@ def sweep_summary(sweep: Sweep) -> list[RenderableType]:
     shown = sorted(rows, key=lambda row: [row[axis] for axis in sweep.task_axes])[:_MOST_ROWS]
     remarks = [*_legend(sweep), *_remarks(sweep)]
     if hidden := len(sweep.rows) - len(shown):
-        remarks.append(("note", f"{hidden:,} more rows are in -o FILE.csv or --json"))
+        remarks.append(("note", _more(hidden, "row")))
     lines = ([*map(literal, cells(sweep, row)), _verdict(row)] for row in shown)
     return [
         literal(f"{sweep.model}: {counts(sweep)}", "bold"),
@@ -50,19 +55,26 @@ def rate_unit(sweep: Sweep) -> str:
 
 
 def headings(sweep: Sweep) -> list[str]:
-    return [*(shortened(axis, 24) for axis in sweep.axes), "latency", rate_unit(sweep), "memory", "costs"]
+    axes = (shortened(axis, 24) for axis in sweep.axes)
+    tokens = (_LANGUAGE_COLUMNS[key][0] for key in _language_keys(sweep))
+    return [*axes, "latency", rate_unit(sweep), "memory", *tokens, "costs"]
+
+
+def _language_keys(sweep: Sweep) -> list[str]:
+    return [key for key in _LANGUAGE_COLUMNS if key in sweep._language_keys]
 
 
 def cells(sweep: Sweep, row: Row) -> list[str]:
     place = [shortened(str(row[axis]), 32) for axis in sweep.axes]
     if row["error"]:
-        return [*place, "", "", "", ""]
+        return place + [""] * (len(headings(sweep)) - len(place))
     rate = row["samples_per_second"]
     return [
         *place,
         "~" * row["inaccurate"] + format_time(row["latency_ns"]),
         format_count(rate) if rate else "",
         format_bytes(row["peak_bytes"]),
+        *(_LANGUAGE_COLUMNS[key][1](row[key]) if row[key] else "" for key in _language_keys(sweep)),
         row["cost_model"],
     ]
 
@@ -97,6 +109,8 @@ def _legend(sweep: Sweep) -> Iterator[tuple[str, str]]:
 
 def caveats(sweep: Sweep) -> Iterator[str]:
     models = list(dict.fromkeys(row["cost_model"] for row in sweep.rows if not row["error"]))
+    if "prompt_tokens_per_second" in sweep._language_keys:
+        yield "tokens/s are those generated after the prompt, for the whole batch"
     if "roofline" in models:
         beside = ", so they flatter their devices beside the others" * (len(models) > 1)
         yield f"roofline times assume peak rates, which real kernels miss{beside}"
@@ -108,7 +122,11 @@ def _remarks(sweep: Sweep) -> Iterator[tuple[str, str]]:
     for error, count in errors.most_common(_MOST_ERRORS):
         yield "failed", error + f" ({count:,} points)" * (count > 1)
     if len(errors) > _MOST_ERRORS:
-        yield "failed", f"{len(errors) - _MOST_ERRORS:,} more causes are in -o FILE.csv or --json"
+        yield "failed", _more(len(errors) - _MOST_ERRORS, "cause")
+
+
+def _more(count: int, noun: str) -> str:
+    return f"{count:,} more {noun}{' is' if count == 1 else 's are'} in -o FILE.csv or --json"
 
 
 def sweep_csv(sweep: Sweep) -> str:

@@ -12,8 +12,9 @@ from forerun.collector import collector_paused
 from forerun.costs.model import CostModel
 from forerun.errors import InputError
 from forerun.estimate.comparison import peak_bytes
+from forerun.estimate.prediction import Prediction
 from forerun.estimate.results import plain
-from forerun.estimate.sweep import PREDICTED_KEYS
+from forerun.estimate.sweep import LANGUAGE_KEYS, PREDICTED_KEYS
 from forerun.estimate.totals import count
 from forerun.graph.work import Input
 from forerun.graph.workload import Model, Workload
@@ -21,7 +22,7 @@ from forerun.hardware.cluster import Cluster
 from forerun.runtimes.worker import one_line
 
 Result = dict[str, Any]
-"""Either `error` alone, or the predicted keys with `peak_bytes` and `leading`."""
+"""Either `error` alone, or the predicted keys with `peak_bytes`, `leading` and any of a language model."""
 
 
 class Site(NamedTuple):
@@ -78,7 +79,18 @@ class Job:
         return {key: plain(getattr(prediction, key)) for key in PREDICTED_KEYS} | {
             "peak_bytes": peak_bytes(prediction),
             "leading": next((shape[0] for shape in inputs if shape), None),
+            **_language_figures(prediction),
         }
+
+
+def _language_figures(prediction: Prediction) -> Result:
+    if not prediction._language_model:
+        return {}
+    from forerun.api.language import quick_answer
+
+    answer = quick_answer(prediction)
+    figures = vars(answer) | vars(answer.memory) if answer else {}
+    return {key: figures.get(key) for key in LANGUAGE_KEYS}
 
 
 def failed(points: Sequence[int], error: BaseException) -> dict[int, Result]:
