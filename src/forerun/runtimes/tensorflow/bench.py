@@ -1,7 +1,5 @@
 """Timing single ops as they run inside a model. Imports TensorFlow, so it belongs in a `Child`."""
 
-import mmap
-import time
 import timeit
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,17 +12,15 @@ from tensorflow.python.framework import op_def_library, op_def_registry
 
 from forerun.graph.op import Op
 from forerun.graph.tensor import TensorSpec
+from forerun.runtimes import heap
 from forerun.runtimes.calibration.calibrator import Timings
-from forerun.runtimes.child import progress
 from forerun.runtimes.tensorflow import session
-from forerun.runtimes.tensorflow.buffers import FRESH_BYTES
 from forerun.runtimes.tensorflow.probes import probes
 
 _POOL_ELEMENTS = 32 << 20  # weights take turns through this many floats, so that none is still in a cache
 _STEP = 16  # floats; keeps each part of the pool aligned
-_FEWEST_PASSES, _ALONE_PASSES = 3, 7
+_ALONE_PASSES = 7
 _CHAIN = 300
-_FRESH_SIZES = (1 << 18, 1 << 19, 1 << 20, 1 << 21, 1 << 22, 1 << 23)
 
 
 class Bench:
@@ -126,14 +122,6 @@ class _Chain:
         return float(read_ns - 1e9 * min(timeit.repeat(self._plain, number=1, repeat=5))) / _CHAIN
 
 
-def _mapping_ns(size: int) -> int:
-    """What the system takes to hand out so many bytes, page by page, and to take them back."""
-    start_ns = time.perf_counter_ns()
-    with mmap.mmap(-1, size, access=mmap.ACCESS_COPY) as memory:
-        memory[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
-    return time.perf_counter_ns() - start_ns
-
-
 class Probing:
     """All probes, ready to be timed one pass at a time."""
 
@@ -143,7 +131,7 @@ class Probing:
         self._passes: dict[int, list[NDArray[np.float64]]] = {count: [] for count in threads}
 
     def one_pass(self) -> None:
-        tracing_ns, mapping_ns = self._chain.tracing_ns(), list(map(_mapping_ns, _FRESH_SIZES))
+        tracing_ns, mapping_ns = self._chain.tracing_ns(), list(map(heap.mapping_ns, heap.PAGE_PROBES))
         for count, timer in self._timers.items():
             read_ns = np.array(timer.traced_ns(), np.float64)
             self._passes[count].append(
@@ -151,20 +139,11 @@ class Probing:
             )
 
     def timings(self) -> dict[int, Timings]:
-        fresh = [Op("Pages", attributes={FRESH_BYTES: size}, implicit=True) for size in _FRESH_SIZES]
+        fresh = heap.PAGE_PROBES
         return {
             count: Timings([*timer.ops, *fresh], np.array(self._passes[count]))
             for count, timer in self._timers.items()
         }
-
-
-def time_probes(threads: Sequence[int], seconds: float) -> dict[int, Timings]:
-    start, probing, passes = time.monotonic(), Probing(threads), 0
-    while (share := min((time.monotonic() - start) / seconds, passes / _FEWEST_PASSES)) < 1:
-        progress(share)
-        probing.one_pass()
-        passes += 1
-    return probing.timings()
 
 
 def time_alone(op: Op, threads: int) -> float | None:

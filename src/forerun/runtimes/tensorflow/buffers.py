@@ -5,13 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from forerun.graph.graph import Node
 from forerun.graph.work import Elementwise, Free
+from forerun.runtimes.heap import ALWAYS_MAPPED, LEAST_MAPPED
 
-FRESH_BYTES = "fresh bytes"
-"""An attribute: how much of the op's output is memory that the system must map anew on every run."""
-
-# glibc maps a block by itself if it is larger than any that was freed before, within these limits. It gives
-# the free end of its heap back to the system once that is twice as large.
-_LEAST_MAPPED, _ALWAYS_MAPPED = 128 << 10, 32 << 20
 _FRAGMENTATION = 1.25
 _LEAST_GROWTH = 1 << 20  # smaller steps are gathered, or each would pay for a mapping of its own
 
@@ -36,7 +31,7 @@ def _allocates(node: Node) -> bool:
 def fresh_bytes(nodes: Sequence[Node], reuses: Mapping[str, str]) -> dict[str, int]:
     """By node. A model whose heap is given back after each run pays for its pages as it grows again."""
     sizes = (spec.bytes for node in nodes for spec in node.op.outputs)
-    largest = max((size for size in sizes if size < _ALWAYS_MAPPED), default=0)
+    largest = max((size for size in sizes if size < ALWAYS_MAPPED), default=0)
     last_reader = {tensor: node.name for node in nodes for tensor in node.inputs}
     mapped, growth, held = {}, {}, dict[str, int]()
     live = peak = 0
@@ -45,11 +40,11 @@ def fresh_bytes(nodes: Sequence[Node], reuses: Mapping[str, str]) -> dict[str, i
             tensor, size = node.outputs[0], node.op.outputs[0].bytes
             if tensor in reuses:
                 held[tensor] = held.pop(reuses[tensor], 0)
-            elif size >= _ALWAYS_MAPPED:
+            elif size >= ALWAYS_MAPPED:
                 mapped[node.name] = size
             else:
                 held[tensor], live = size, live + size
         if live >= peak + _LEAST_GROWTH:
             growth[node.name], peak = live - peak, live
         live -= sum(held.pop(tensor, 0) for tensor in node.inputs if last_reader[tensor] == node.name)
-    return mapped | growth if peak * _FRAGMENTATION > 2 * max(largest, _LEAST_MAPPED) else mapped
+    return mapped | growth if peak * _FRAGMENTATION > 2 * max(largest, LEAST_MAPPED) else mapped

@@ -5,14 +5,11 @@ from functools import cache
 from importlib.metadata import distributions
 
 from forerun.errors import InputError
+from forerun.runtimes.heap import KEEPING_ENVIRONMENT
 
 ENVIRONMENT = {"TF_CPP_MIN_LOG_LEVEL": "2", "TF_OVERRIDE_GLOBAL_THREADPOOL": "1"}
 """For its child processes: without the second, all sessions would get the first one's threads."""
-PROBING_ENVIRONMENT = ENVIRONMENT | {
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-}
-"""Keeps the heap mapped, so that no probe's time holds page faults, which are priced apart."""
+PROBING_ENVIRONMENT = ENVIRONMENT | KEEPING_ENVIRONMENT
 
 
 @cache

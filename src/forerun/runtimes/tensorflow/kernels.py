@@ -8,7 +8,7 @@ from forerun.graph.op import Op
 from forerun.graph.tensor import TensorSpec, is_float
 from forerun.graph.work import Constant, Free, Input, MatrixProduct, Weight, pieces
 from forerun.runtimes.calibration.calibrator import Kernel, segments
-from forerun.runtimes.tensorflow.buffers import FRESH_BYTES
+from forerun.runtimes.heap import FRESH_BYTES, fresh_pages
 
 # Ops that cost about the same for each element. The first two of each are probed.
 UNARY = {
@@ -55,7 +55,7 @@ def _rule(*op_types: str) -> Callable[[Rule], Rule]:
 
 def kernels(op: Op) -> Sequence[Kernel] | None:
     found, fresh = _own_kernels(op), op.attribute(FRESH_BYTES)
-    return [*found, Kernel("fresh pages", {"bytes": fresh})] if fresh and found is not None else found
+    return [*found, fresh_pages(fresh)] if fresh and found is not None else found
 
 
 def _own_kernels(op: Op) -> Sequence[Kernel] | None:

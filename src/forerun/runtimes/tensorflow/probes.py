@@ -4,16 +4,16 @@ A probe's outputs are left empty: they are read off its first run.
 """
 
 from collections.abc import Iterator, Sequence
-from math import exp, log, prod
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from forerun.graph.op import Op
 from forerun.graph.tensor import TensorSpec
+from forerun.runtimes.calibration.draws import MOST_ELEMENTS, Draw
 from forerun.runtimes.tensorflow.kernels import BINARY, UNARY
 
-_MOST_ELEMENTS = 2_500_000
 _MOST_FLOPS = 5e8
 _RUN = 16
 _WIDE = {1: 256, 2: 512, 3: 1024}  # three in twelve get these widths, at which caches conflict
@@ -38,38 +38,9 @@ def _ints(*values: Any) -> np.ndarray:
     return np.array(values, np.int32)
 
 
-class _Draw:
-    def __init__(self, seed: int) -> None:
-        self.random = np.random.default_rng(seed)
-
-    def size(self, low: int, high: int, multiple: int = 1) -> int:
-        return max(round(exp(self.random.uniform(log(low), log(high))) / multiple), 1) * multiple
-
-    def one_of(self, *choices: Any) -> Any:
-        return choices[self.random.integers(len(choices))]
-
-    def channels(self, low: int = 16, high: int = 2048) -> int:
-        if self.random.random() < 0.3:
-            return 1 << round(log(self.size(low, high), 2))
-        return self.size(low, high, self.one_of(1, 8, 8, 16, 32, 32, 32, 64))
-
-    def image(self, most: int = _MOST_ELEMENTS) -> tuple[int, int, int, int]:
-        while True:
-            side = self.size(6, 230)
-            shape = (self.one_of(1, 1, 1, 2, 4), side, side, self.channels())
-            if prod(shape) <= most:
-                return shape
-
-    def sizes(self, count: int) -> Iterator[tuple[int, int]]:
-        """Matrices from tiny to large, evenly on a log scale."""
-        for elements in np.geomspace(64, _MOST_ELEMENTS, count):
-            width = min(self.size(32, 1024, 8), int(elements))
-            yield int(elements) // width, width
-
-
 def probes(seed: int = 0) -> list[Op]:
     """In short runs of one op type, since a model too keeps a kernel's code in the cache by repeating it."""
-    draw = _Draw(seed)
+    draw = Draw(seed)
     ops = [
         op for family in (_convolutions, _products, _elementwise, _reductions, _copies) for op in family(draw)
     ]
@@ -79,7 +50,7 @@ def probes(seed: int = 0) -> list[Op]:
     return [op for start in starts for op in ops[start : start + _RUN]] + views
 
 
-def _convolution(draw: _Draw, kind: str, wide: int | None) -> Op | None:
+def _convolution(draw: Draw, kind: str, wide: int | None) -> Op | None:
     batch, side, _, channels = draw.image()
     kernel = draw.one_of((3, 3), (3, 3), (3, 3), (5, 5), (1, 7), (7, 1), (2, 2))
     filters, stride, groups = wide or draw.channels(), draw.one_of(1, 1, 1, 2), 1
@@ -100,7 +71,7 @@ def _convolution(draw: _Draw, kind: str, wide: int | None) -> Op | None:
     shape, weight = (batch, side, side, channels), (*kernel, channels // groups, filters)
     positions = batch * (side // stride) ** 2
     flops, most = 2 * positions * prod(weight), _MOST_FLOPS / (10 if kind == "depthwise" else 1)
-    if not most / 500 < flops < most or positions * filters > _MOST_ELEMENTS or side <= max(kernel):
+    if not most / 500 < flops < most or positions * filters > MOST_ELEMENTS or side <= max(kernel):
         return None
     window = {"strides": (1, stride, stride, 1), "padding": draw.one_of("SAME", "SAME", "VALID")}
     if kind == "depthwise":
@@ -116,7 +87,7 @@ def _convolution(draw: _Draw, kind: str, wide: int | None) -> Op | None:
     return _op("Conv2D", shape, weight, weights=[1], **window)
 
 
-def _convolutions(draw: _Draw) -> Iterator[Op]:
+def _convolutions(draw: Draw) -> Iterator[Op]:
     counts = {"pointwise": 72, "window": 72, "depthwise": 45, "stem": 16, "strided": 14}
     for kind, count in (counts | {"grouped": 10, "transposed": 12}).items():
         while count:
@@ -126,7 +97,7 @@ def _convolutions(draw: _Draw) -> Iterator[Op]:
                 yield op
 
 
-def _products(draw: _Draw) -> Iterator[Op]:
+def _products(draw: Draw) -> Iterator[Op]:
     for index in range(50):
         rows = 1 if index < 12 else draw.size(2, 1024)
         inner = draw.size(32, 2048, 8)
@@ -146,7 +117,7 @@ def _products(draw: _Draw) -> Iterator[Op]:
         yield _op("BatchMatMulV2", (batch, rows, inner), right, adj_y=flipped)
 
 
-def _elementwise(draw: _Draw) -> Iterator[Op]:
+def _elementwise(draw: Draw) -> Iterator[Op]:
     shape: tuple[int, ...]
     for types in UNARY.values():
         for shape in draw.sizes(14 if "Relu" in types else 6):
@@ -171,7 +142,7 @@ def _elementwise(draw: _Draw) -> Iterator[Op]:
         yield _op(draw.one_of("Mul", "AddV2"), shape, shape[3:], weights=[1])
 
 
-def _reductions(draw: _Draw) -> Iterator[Op]:
+def _reductions(draw: Draw) -> Iterator[Op]:
     for shape in draw.sizes(10):
         yield _op("Softmax", shape)
         yield _op(draw.one_of("Mean", "Sum"), shape, _ints(1))
@@ -183,7 +154,7 @@ def _reductions(draw: _Draw) -> Iterator[Op]:
             yield _op(op_type, draw.image(1_200_000), padding=draw.one_of("SAME", "VALID"), **sizes)
 
 
-def _copies(draw: _Draw) -> Iterator[Op]:
+def _copies(draw: Draw) -> Iterator[Op]:
     for index in range(20):
         shape = draw.image(1_200_000) if index > 2 else (1, draw.size(64, 320), draw.size(64, 320), 3)
         yield _op("Pad", shape, _ints((0, 0), (draw.one_of(0, 1), 1), (draw.one_of(0, 1), 1), (0, 0)))
