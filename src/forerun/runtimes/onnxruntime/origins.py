@@ -13,6 +13,7 @@ from forerun.graph.graph import Node
 from forerun.graph.work import Free, Input, View
 
 _BLOCKED_NAME = re.compile(r"(.*?)(_bn|_mul)?_nchwc(_token_\d+)?", re.DOTALL)
+_TOKENS = re.compile(r"(_token_\d+)+$")
 _LAYOUT_OPS = ("ReorderInput", "ReorderOutput")
 
 
@@ -42,6 +43,9 @@ class _Tracer:
             if (same := self._named.get(node.name)) and same.op.type == node.op.type:
                 self._owner[same.name] = node.name
         for node in working:
+            if source := self._quantized_in(node):
+                self._owner.setdefault(source.name, node.name)
+        for node in working:
             for source in self._named_in(node):
                 self._owner.setdefault(source.name, node.name)
         self._follow(rewritten)
@@ -56,6 +60,16 @@ class _Tracer:
             if node.name in self._owner:
                 origins[self._owner[node.name]].append(node)
         return dict(origins)
+
+    def _quantized_in(self, node: Node) -> Node | None:
+        """An integer kernel keeps the float node's name, with a token added if its layout changed too."""
+        source = self._named.get(node.name) or self._named.get(_TOKENS.sub("", node.name))
+        if source is None:
+            return None
+        kind = source.op.type
+        kernels = (f"QLinear{kind}", f"Q{kind}", f"Nhwc{kind}", f"{kind}IntegerToFloat", f"{kind}NBits")
+        moved = node.op.type == kind and kind.startswith("QLinear")
+        return source if moved or node.op.type in kernels else None
 
     def _named_in(self, node: Node) -> Iterator[Node]:
         tensors = list(node.outputs)
