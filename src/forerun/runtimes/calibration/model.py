@@ -29,6 +29,7 @@ _LASTING_NOISE = 0.5  # the part of the noise between passes that an average of 
 _MISMATCH = 0.15
 _ALONE = 0.1
 _GUESS_FACTORS = (0.3, 6.0)
+_SMALL_FLOPS, _SMALL_RESULT_BYTES = 200_000, 32_768  # below both, the cold call is much of a kernel's time
 
 
 class CalibratedCosts(CostModel):
@@ -51,6 +52,7 @@ class CalibratedCosts(CostModel):
         self._model_bytes: int | None = None
         self._curves: dict[int, Curves] = {}
         self._alone: dict[int, dict[Op, float]] = {}
+        self._looped: set[Op] = set()
 
     @classmethod
     def from_file(cls, path: Path, *, chosen: bool = True, probe: bool = False) -> "CalibratedCosts":
@@ -66,6 +68,7 @@ class CalibratedCosts(CostModel):
         workload = self._calibrator.as_run(workload, made.channel_block)
         graph = workload.cut().graph
         self._model_bytes, self._curves = _bytes_in_use(graph), {}
+        self._looped = {graph.ops[index] for index in graph.op_index[graph.repeats > 1].tolist()}
         counts = sorted({self._threads(device) for device in cluster.devices})
         self.caveat = (
             f"calibrated for {self._calibrator.title} {made.runtime_version} on {made.processor} "
@@ -94,7 +97,7 @@ class CalibratedCosts(CostModel):
             reading := reading or self._curves_at(threads).read(self._calibrator.guess(op), roughly=True)
         ):
             raise InputError(f"the calibration has no curve to price {op.type} by; calibrate again")
-        guessed = not known or op.unknown_shapes
+        guessed = not known or op.unknown_shapes or self._runs_hot(op, known)
         return Costs(
             round(reading.call_ns + reading.compute_ns + reading.memory_ns),
             round(reading.compute_ns),
@@ -108,6 +111,11 @@ class CalibratedCosts(CostModel):
     def warnings(self, op: Op, device: Device) -> list[str]:
         if op.unknown_shapes:
             return []
+        if (known := self._read(op, self._threads(device))) and self._runs_hot(op, known):
+            return [
+                "small ops in a loop can run several times faster than calibrated, so their time is a guess; "
+                "`forerun measure` times them"
+            ]
         remedy = "" if self._probe or not self._made_here else "; --probe times it"
         return [f"the calibration has no curve for this model's {op.type}, so its time is a guess{remedy}"]
 
@@ -122,7 +130,7 @@ class CalibratedCosts(CostModel):
             counts.add(threads := self._threads(device))
             if op in self._alone.get(threads, {}):
                 misses[op.type] += _ALONE * time_ns / total_ns
-            elif reading := self._read(op, threads):
+            elif (reading := self._read(op, threads)) and not self._runs_hot(op, reading):
                 kernels = self._calibrator.kernels(op)
                 name = kernels[0].name if kernels else ""
                 misses[name] += _SHARED_IN_CLASS * reading.error * time_ns / total_ns
@@ -136,6 +144,13 @@ class CalibratedCosts(CostModel):
 
     def overheads(self, device: Device, persistent_bytes: int, live_bytes: int) -> dict[str, int]:
         return self._calibrator.overheads(persistent_bytes, live_bytes)
+
+    def _runs_hot(self, op: Op, reading: Reading) -> bool:
+        """Curves are of kernels that run once among others, and a loop keeps its own in the cache."""
+        time_ns = reading.call_ns + reading.compute_ns + reading.memory_ns
+        if op not in self._looped or not time_ns:
+            return False
+        return op.work.flops < _SMALL_FLOPS and sum(spec.bytes for spec in op.outputs) < _SMALL_RESULT_BYTES
 
     def _threads(self, device: Device) -> int:
         """All the cores of this machine mean all those of the calibrated one, if that is another."""
