@@ -87,13 +87,21 @@ class _Session(Session):
         for events in end_profiling(self.real):
             own_ns = [event.duration_ns for event in events]
             holders: list[int] = []
+            quickest_ns: dict[int, int] = {}
             for index, event in enumerate(events):
                 while holders and not (event.nested and _ends(events[holders[-1]]) >= _ends(event)):
                     holders.pop()
                 if holders:
-                    own_ns[holders[-1]] -= event.duration_ns
+                    holder, ns = holders[-1], event.duration_ns
+                    own_ns[holder] -= ns
+                    quickest_ns[holder] = min(quickest_ns.get(holder, ns), ns)
                 if not event.nested or event.op in ("If", "Loop", "Scan"):
                     holders.append(index)
+            # The gaps between a body's kernels are mostly the profiler's writing, and the rest grows with
+            # the trips. So the body bears a loop's time, and the loop itself counts as one small kernel.
+            for holder, ns in quickest_ns.items():
+                if events[holder].op in ("Loop", "Scan"):
+                    own_ns[holder] = ns
             profiled.append([Kernel(e.name, e.op, max(ns, 0)) for e, ns in zip(events, own_ns, strict=True)])
         return profiled
 
