@@ -46,3 +46,9 @@ def test_shares_add_up_exactly(total, weights):
     shares = apportion(total, dict(enumerate(weights)))
     assert sum(shares.values()) == total
     assert all(abs(shares[i] - total * weight / sum(weights)) < 1.01 for i, weight in enumerate(weights))
+
+
+def test_long_or_repeated_stalls_are_noise_unless_rare():
+    assert noise([100] * 9 + [1400]) == "1 of 10 runs stalled, for up to 14 times as long"
+    assert noise(([100] * 9 + [500]) * 2) == "2 of 20 runs stalled, for up to 5 times as long"
+    assert noise([100] * 99 + [5000]) is None

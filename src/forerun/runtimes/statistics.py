@@ -9,6 +9,8 @@ _HUBER_SIGMAS = 1.5
 _MOST_ROUNDS = 10
 # On an idle machine, runs of one model scatter by about 2% and drift by about as much.
 _MOST_SCATTER, _MOST_DRIFT, _FEWEST_TO_JUDGE = 0.10, 0.10, 4
+# Stalls, as multiples of the usual time, matter once they are frequent enough to stretch the range.
+_STALL, _LONE_STALL, _MOST_STALLED = 3, 10, 0.05
 
 
 def spread(samples: Sequence[float]) -> float:
@@ -40,4 +42,8 @@ def noise(samples: Sequence[float], *, compare_halves: bool = True) -> str | Non
     early, late = robust_mean(samples[: len(samples) // 2]), robust_mean(samples[len(samples) // 2 :])
     if compare_halves and abs(drift := late / early - 1) > _MOST_DRIFT:
         return f"later runs took {abs(drift):.0%} {'longer' if drift > 0 else 'less'} than earlier ones"
+    usual = robust_mean(samples)
+    stalls = [sample / usual for sample in samples if sample > _STALL * usual]
+    if len(stalls) >= _MOST_STALLED * len(samples) and (len(stalls) > 1 or stalls[0] > _LONE_STALL):
+        return f"{len(stalls)} of {len(samples)} runs stalled, for up to {max(stalls):.0f} times as long"
     return None
