@@ -95,8 +95,8 @@ def test_a_profile_prices_the_model_and_any_cut_of_it(cli, path, profile, measur
     assert (whole["latency_ns"], whole["share_by_basis"]) == (measured.latency_ns, {"measured": 1.0})
     assert part["latency_ns"] == times(measured)["big/product"]
     assert (
-        "not of h100-sxm"
-        in cli("predict", path, "--dim", "batch=64", "--costs", profile, "--on", "h100-sxm").err
+        "measured on a CPU"
+        in cli("predict", path, "--dim", "batch=64", "--costs", profile, "--on", "h100-sxm").error
     )
 
 

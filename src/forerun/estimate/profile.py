@@ -121,6 +121,7 @@ class ProfileCosts(TimedNodes):
     def settle(self, workload: Workload) -> Workload:
         """With the shapes, branches and trips of the measured run."""
         profile, graph = self._profile, workload.cut().graph
+        self._refuse_another_model(workload, graph, sizes=False)
         for node in graph:
             known = profile.nodes.get(node.name)
             spec = node.op.outputs[0] if isinstance(node.op.work, Input) else None
@@ -129,7 +130,6 @@ class ProfileCosts(TimedNodes):
                     f'{self._file_name} was measured with "{node.outputs[0]}" of {some_of(known.outputs)}, '
                     f"but here it is {spec}; measure at this size"
                 )
-        self._refuse_another_model(workload, graph, sizes=False)
         open_tensors = {name for node in graph if node.op.unknown_shapes for name in node.outputs}
         given = workload.bindings
         seen = Bindings(
@@ -143,6 +143,12 @@ class ProfileCosts(TimedNodes):
 
     def as_run(self, workload: Workload, cluster: Cluster) -> Workload:
         workload, profile = self.settle(workload), self._profile
+        for device in cluster.devices:
+            if device.like and device.kind == "gpu" and profile.conditions.provider.startswith("CPU"):
+                raise InputError(
+                    f"{self._file_name} was measured on a CPU, which says nothing of {device.like}; "
+                    "measure there, or leave out --costs"
+                )
         graph = workload.cut().graph
         strangers = self._refuse_another_model(workload, graph, sizes=True)
         trips = {name: graph[name].repeats for name in graph.names if name in profile.nodes}
