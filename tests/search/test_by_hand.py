@@ -201,7 +201,8 @@ def test_a_reused_buffer_is_not_taken_before_its_last_reader_has_run():
     tasks += [task("big", 1, "takes", size=80), task("thin", 1, "big"), task("end", 1, "reads", "thin")]
     cut = Workload(task_graph({"format": "forerun-tasks", "tasks": tasks})).cut()
     program = lower(cut.graph, cut.fetches, like_devices(1), np.ones((6, 1), np.int64), reuses={"takes": "x"})
-    assert simulate(program, np.zeros(6, np.int32), order=np.array([0, 2, 3, 4, 1, 5])).peak_bytes[0] == 180
+    # In this order x is still needed, so "takes" has a buffer of its own: 100 + 100 + 80.
+    assert simulate(program, np.zeros(6, np.int32), order=np.array([0, 2, 3, 4, 1, 5])).peak_bytes[0] == 280
     solution = solve(Problem(program, "memory"), SHORT)
     assert (solution.value, solution.optimal) == (230, True)
     assert "reuse" in solution.scope

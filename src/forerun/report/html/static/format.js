@@ -3,12 +3,12 @@
 const TIME_UNITS = { step: 1000, names: ["ns", "us", "ms", "s"] };
 const BYTE_UNITS = { step: 1024, names: ["B", "KiB", "MiB", "GiB", "TiB"] };
 const EVEN_DIGITS = new Intl.NumberFormat("en", { maximumSignificantDigits: 3, roundingMode: "halfEven" });
-const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0, roundingMode: "halfEven" });
+const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0, useGrouping: false, roundingMode: "halfEven" });
 
-/** The unit in which an amount has at most three digits. */
+/** The largest unit of which an amount makes at least one. */
 function unitFor(amount, { step, names }) {
   let power = 0;
-  while (Math.abs(amount) / step ** power >= 999.5 && power < names.length - 1) power++;
+  while (Math.abs(amount) / step ** power >= step - 0.5 && power < names.length - 1) power++;
   return { size: step ** power, name: names[power] };
 }
 
