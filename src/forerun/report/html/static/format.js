@@ -3,7 +3,7 @@
 const TIME_UNITS = { step: 1000, names: ["ns", "us", "ms", "s"] };
 const BYTE_UNITS = { step: 1024, names: ["B", "KiB", "MiB", "GiB", "TiB"] };
 const EVEN_DIGITS = new Intl.NumberFormat("en", { maximumSignificantDigits: 3, roundingMode: "halfEven" });
-const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0, useGrouping: false, roundingMode: "halfEven" });
+const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0, roundingMode: "halfEven" });
 
 /** The largest unit of which an amount makes at least one. */
 function unitFor(amount, { step, names }) {
@@ -17,7 +17,7 @@ function formatIn(amount, units) {
   const scaled = amount / size;
   // Python rounds an exact tie to the even digit; toPrecision would round it up.
   const digits =
-    Math.abs(scaled) >= 999.5 ? WHOLE.format(scaled)
+    Math.abs(scaled) >= 999.5 ? WHOLE.format(scaled).replaceAll(",", "")
     : Number.isInteger(scaled * 1024) ? EVEN_DIGITS.format(scaled)
     : Number(scaled.toPrecision(3));
   return `${digits} ${name}`.trim();
