@@ -33,6 +33,8 @@ def test_examples_run(page, cli, tmp_path, monkeypatch):
     namespace = {"__name__": "example"}
     for file_name, language, code in runnable(page):
         if language == "python":
+            for extra in re.findall(r"^import (torch|tensorflow)\b", code, re.MULTILINE):
+                pytest.importorskip(extra)
             exec(compile(code, page.name, "exec"), namespace)
         elif language == "console":
             for command in re.findall(r"^\$ forerun (.*)", code, re.MULTILINE):
