@@ -12,6 +12,14 @@ class InputError(ValueError):
     """A model, file or argument that cannot be used. The message is one line that names the cause."""
 
 
+class UnknownNameError(InputError):
+    """A dimension or tensor was named that the model does not have."""
+
+    def __init__(self, message: str, name: str = "") -> None:  # the default lets it be unpickled
+        super().__init__(message)
+        self.name = name
+
+
 def suggest(name: str, known: Iterable[str], *, or_list: bool = True) -> str:
     """A clause for the end of a message: the nearest known name, or else the first few."""
     by_folded = {candidate.casefold(): candidate for candidate in islice(known, _MOST_CANDIDATES)}
