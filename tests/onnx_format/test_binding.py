@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from forerun.errors import InputError
+from forerun.errors import InputError, UnknownNameError
 from forerun.formats.onnx import read
 from forerun.graph.builder import GraphBuilder
 from forerun.graph.registry import shape_rule
@@ -175,3 +175,12 @@ def test_huge_tensors_are_not_evaluated():
     assert bind(model).graph.spec("y").shape == (2 * 10**15,)
     empty = parse("g () => (y) { y = Tile(a, times) }", a=[[1]], times=[10**12, 0])
     assert bind(empty).graph.spec("y").shape == (10**12, 0)
+
+
+@pytest.mark.parametrize(
+    "given", [{"dims": {"ghost": 1}}, {"shapes": {"ghost": [1]}}, {"fetches": ["ghost"]}]
+)
+def test_an_unknown_name_is_told_from_other_bad_input(given):
+    with pytest.raises(UnknownNameError) as raised:
+        read(parse(PRODUCT, w=(8, 16))).bind(Bindings(**given))
+    assert raised.value.name == "ghost"

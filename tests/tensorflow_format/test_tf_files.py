@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import forerun
-from forerun.errors import InputError
+from forerun.errors import InputError, UnknownNameError
 from forerun.formats.tensorflow import protos
 from forerun.graph.work import Weight
 
@@ -224,3 +224,12 @@ def test_a_fused_op_counts_its_steps():
     for op_type in ("_FusedMatMul", "_MklNativeFusedMatMul"):
         builder.add(op_type, op_type, inputs, attributes={"fused_ops": ("BiasAdd", "Relu")})
         assert builder.build()[op_type].op.work.flops == 120 + 2 * 15
+
+
+@pytest.mark.parametrize(
+    "given", [{"dims": {"ghost": 1}}, {"shapes": {"ghost": [1]}}, {"fetches": ["ghost"]}]
+)
+def test_an_unknown_name_is_told_from_other_bad_input(given):
+    with pytest.raises(UnknownNameError) as raised:
+        forerun.load(message(DENSE), **given)
+    assert raised.value.name == "ghost"

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import forerun
+from forerun.errors import UnknownNameError
 from forerun.formats.torch.sizes import evaluate
 
 BATCH, SEQ = (f"Symbol('{name}', positive=True, integer=True)" for name in ("s77", "s27"))
@@ -168,3 +169,10 @@ def test_both_of_sympys_spellings_give_exact_values(n, d):
     assert evaluate(f"FloorDiv(Add({SEQ}, Integer(-1)), Symbol('d'))", values) == (n - 1) // d
     assert evaluate("Max(1, ceiling(s27/d)) + Mod(s27, d)", values) == max(1, -(-n // d)) + n % d
     assert evaluate("(s27 >= d) & Ne(d, 7)", values) == (n >= d and d != 7)
+
+
+@pytest.mark.parametrize("given", [{"dims": {"ghost": 1}}, {"shapes": {"ghost": [1]}}])
+def test_an_unknown_name_is_told_from_other_bad_input(archive, given):
+    with pytest.raises(UnknownNameError) as raised:
+        forerun.load(archive(document()), **given)
+    assert raised.value.name == "ghost"

@@ -20,7 +20,7 @@ from pydantic import (
 from typing_extensions import TypedDict
 
 from forerun import units
-from forerun.errors import InputError, suggest
+from forerun.errors import InputError, UnknownNameError, suggest
 from forerun.files import read_text
 from forerun.graph.graph import Graph, check_node_count, positions_by_name
 from forerun.graph.op import Op
@@ -129,8 +129,8 @@ class TaskModel:
 
     def bind(self, bindings: Bindings) -> Workload:
         for name in (*bindings.dims, *bindings.shapes, *bindings.branches, *bindings.trips):
-            raise InputError(
-                f'unknown name "{name}": a task graph has no dimensions, branches or loops to set'
+            raise UnknownNameError(
+                f'unknown name "{name}": a task graph has no dimensions, branches or loops to set', name
             )
         return Workload(
             self.graph, bindings.feeds, bindings.fetches, self.name, "priority", model=self, bindings=bindings

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from forerun.compiled import Indices, Int64s
-from forerun.errors import InputError, some_of, suggest
+from forerun.errors import InputError, UnknownNameError, some_of, suggest
 from forerun.graph.op import Op
 from forerun.graph.tensor import TensorSpec
 from forerun.graph.walks import offsets, owners, take_runs, topological_order
@@ -233,7 +233,9 @@ def find_port(
     node, _, port = tensor.rpartition(":")
     if node in positions and port.isdecimal() and int(port) < len(op_at(positions[node]).outputs):
         return Port(positions[node], int(port))
-    raise InputError(f'no tensor or node is named "{tensor}"{suggest(tensor, named or positions)}')
+    raise UnknownNameError(
+        f'no tensor or node is named "{tensor}"{suggest(tensor, named or positions)}', tensor
+    )
 
 
 def positions_by_name(names: Sequence[str]) -> dict[str, int]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from forerun.errors import InputError, suggest
+from forerun.errors import InputError, UnknownNameError, suggest
 from forerun.formats.flags import flag
 from forerun.graph.workload import Bindings
 
@@ -65,13 +65,15 @@ def _choice(option: str, given: str | None, choices: Sequence[str]) -> str:
 
 def settle(name: str, facts: Facts, bindings: Bindings) -> tuple[Setting, list[str]]:
     """The setting, and warnings."""
-    for option, given in (
-        ("shape", bindings.shapes),
-        ("branch", bindings.branches),
-        ("trips", bindings.trips),
-    ):
-        if given:
-            raise InputError(f"--{option} is not for hf: models; {name} has --dim {', '.join(facts.dims)}")
+    for option, given in {
+        "shape": bindings.shapes,
+        "branch": bindings.branches,
+        "trips": bindings.trips,
+    }.items():
+        for unknown in given:
+            raise UnknownNameError(
+                f"--{option} is not for hf: models; {name} has --dim {', '.join(facts.dims)}", unknown
+            )
     mode, engine = _choice("mode", bindings.mode, _MODES), _choice("engine", bindings.engine, _ENGINES)
     dtype = _choice("dtype", bindings.dtype or facts.dtype, (*FLOATS, "int8", "int4"))
     if mode == "decode" and not facts.generates:
@@ -95,7 +97,7 @@ def settle(name: str, facts: Facts, bindings: Bindings) -> tuple[Setting, list[s
 def _dims(name: str, facts: Facts, mode: str, given: Mapping[str, int]) -> tuple[dict[str, int], list[str]]:
     for dim, size in given.items():
         if dim not in facts.dims:
-            raise InputError(f'{name} has no dimension named "{dim}"{suggest(dim, facts.dims)}')
+            raise UnknownNameError(f'{name} has no dimension named "{dim}"{suggest(dim, facts.dims)}', dim)
         if size < 1 and (dim != "context" or mode == "decode"):
             raise InputError(f"{flag('dim', dim, size)} must be at least 1")
     if mode == "train" and given.get("context"):

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
 
-from forerun.errors import InputError, some_of, suggest
+from forerun.errors import InputError, UnknownNameError, some_of, suggest
 from forerun.formats.flags import check_extents, fits, flag, shape_flag
 from forerun.formats.onnx.outline import Outline
 from forerun.formats.onnx.tensors import Declared
@@ -35,12 +35,14 @@ class Dimensions:
         for name in self.unused:
             if name not in _names_in(outline.declared.values()):
                 known = suggest(name, self._of_inputs) or "; the model's inputs have no named dimensions"
-                raise InputError(f'no dimension is named "{name}"{known}')
+                raise UnknownNameError(f'no dimension is named "{name}"{known}', name)
         for name, value in bindings.dims.items():
             check_extents(flag("dim", name, value), [value])
         for tensor, shape in bindings.shapes.items():
             if tensor not in outline.tensor_names:
-                raise InputError(f'no tensor is named "{tensor}"{suggest(tensor, outline.tensor_names)}')
+                raise UnknownNameError(
+                    f'no tensor is named "{tensor}"{suggest(tensor, outline.tensor_names)}', tensor
+                )
             check_extents(shape_flag(tensor, tuple(shape)), shape)
             if tensor in self._inputs:
                 self._learn(tensor, tuple(shape))

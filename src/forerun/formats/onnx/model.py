@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx
 
-from forerun.errors import InputError, some_of, suggest
+from forerun.errors import InputError, UnknownNameError, some_of, suggest
 from forerun.formats.flags import flag, shape_flag
 from forerun.formats.onnx.control import ControlWalk, check_choices
 from forerun.formats.onnx.dimensions import Dimensions
@@ -104,7 +104,7 @@ class OnnxModel:
                 return [step.outputs[int(port)]]
         if name in self.outline.tensor_names:
             raise InputError(f'"{name}" is inside a branch or a loop, so it cannot be fed or fetched')
-        raise InputError(f'no tensor or node is named "{name}"{suggest(name, tensors)}')
+        raise UnknownNameError(f'no tensor or node is named "{name}"{suggest(name, tensors)}', name)
 
     def _blocked(self, trace: Trace) -> Iterable[str]:
         for step, tensor, spec, cause in trace.blockers[:_MOST_BLOCKERS]:

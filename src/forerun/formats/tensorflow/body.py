@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from forerun.compiled import Flags, Indices
-from forerun.errors import InputError, suggest
+from forerun.errors import InputError, UnknownNameError, suggest
 from forerun.formats.tensorflow.kinds import IDENTITIES, Kind
 from forerun.graph.graph import CONTROL, Port
 from forerun.graph.walks import offsets, owners, take_runs, visit_order
@@ -82,7 +82,7 @@ class Body:
         return Port(node, int(port or 0))
 
     def missing(self, tensor: str) -> InputError:
-        return InputError(f'no tensor or node is named "{tensor}"{suggest(tensor, self.names)}')
+        return UnknownNameError(f'no tensor or node is named "{tensor}"{suggest(tensor, self.names)}', tensor)
 
     def prefix(self, node: int, role: str = "") -> str:
         """What the names of an inlined body start with. No name of this body starts with it."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from forerun.compiled import Flags
-from forerun.errors import InputError, some_of, suggest
+from forerun.errors import InputError, UnknownNameError, some_of, suggest
 from forerun.formats.flags import check_extents, flag, shape_flag
 from forerun.formats.tensorflow import kinds
 from forerun.formats.tensorflow.body import Body
@@ -34,7 +34,7 @@ def bind_inputs(
                 suggest(name, [BATCH], or_list=False)
                 or f'; TensorFlow has only "{BATCH}", and --shape for others'
             )
-            raise InputError(f'no dimension is named "{name}"{hint}')
+            raise UnknownNameError(f'no dimension is named "{name}"{hint}', name)
         check_extents(flag("dim", name, extent), [extent])
     declared = {
         node: declared_shape(body.kind_at(node).attributes) for node in body.of_types(kinds.PLACEHOLDERS)

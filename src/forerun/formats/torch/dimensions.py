@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 
-from forerun.errors import InputError, suggest
+from forerun.errors import InputError, UnknownNameError, suggest
 from forerun.formats.flags import check_extents, fits, flag, shape_flag
 from forerun.formats.torch.outline import Meta, Size
 from forerun.formats.torch.parse import Program
@@ -31,7 +31,7 @@ class Dimensions:
         for name, value in bindings.dims.items():
             if name not in self._sizes:
                 known = suggest(name, self._sizes) or "; the program was exported with fixed shapes"
-                raise InputError(f'no dimension is named "{name}"{known}')
+                raise UnknownNameError(f'no dimension is named "{name}"{known}', name)
             given.append((self._sizes[name], value, flag("dim", name, value)))
         for tensor, shape in bindings.shapes.items():
             given += self._given_by_shape(tensor, shape)
@@ -66,7 +66,7 @@ class Dimensions:
     def _given_by_shape(self, tensor: str, shape: Sequence[int]) -> list[tuple[Size, int, str]]:
         tensors = self._inputs | self._made
         if tensor not in tensors:
-            raise InputError(f'no tensor is named "{tensor}"{suggest(tensor, tensors)}')
+            raise UnknownNameError(f'no tensor is named "{tensor}"{suggest(tensor, tensors)}', tensor)
         how, meta = shape_flag(tensor, tuple(shape)), tensors[tensor]
         if not fits(shape, meta.sizes):
             raise InputError(f"{how} contradicts the model, where it is {self._described(meta)}")
