@@ -6,14 +6,13 @@ DATA_DIR holds neusight/ and vidur/. A figure is the mean of |predicted - measur
 and every fit is made afresh here without the rows that it is scored on.
 """
 
-import argparse
-import json
 import sys
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 from gpu_data import fitting, measurements
+from rows import benchmark_parser, print_rows
 
 from forerun.costs.gpu.formulas import Product
 
@@ -98,19 +97,12 @@ def links(folder):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = benchmark_parser(__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    met = True
-    for part in (vidur, neusight, links):
-        for result in part(arguments.data):
-            met &= result.get("met", True)
-            text = f"{result['instance']}: " + ", ".join(f"{key} {result[key]}" for key in list(result)[1:])
-            print(json.dumps(result) if arguments.json else text, flush=True)
-    return int(not met)
+    return print_rows(
+        (row for part in (vidur, neusight, links) for row in part(arguments.data)), arguments.json
+    )
 
 
 if __name__ == "__main__":

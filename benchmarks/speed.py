@@ -5,7 +5,6 @@
 The command part needs bert-base.onnx from benchmarks/zoo.py. Run nothing else meanwhile.
 """
 
-import argparse
 import json
 import os
 import statistics
@@ -16,6 +15,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from rows import benchmark_parser, print_rows
 
 import forerun
 from forerun.graph.graph import Graph
@@ -153,21 +153,13 @@ def command(zoo):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = benchmark_parser(__doc__)
     parser.add_argument("zoo", nargs="?", type=Path, default=Path("zoo"))
-    parser.add_argument("--json", action="store_true")
     parser.add_argument("--only", choices=("kernel", "scaling", "command"))
     arguments = parser.parse_args()
     parts = {"kernel": kernel(), "scaling": scaling(), "command": command(arguments.zoo)}
-    met = True
-    for name in [arguments.only] if arguments.only else parts:
-        for row in parts[name]:
-            met &= row["met"]
-            text = f"{row['instance']}: " + ", ".join(f"{key} {row[key]}" for key in list(row)[1:])
-            print(json.dumps(row) if arguments.json else text, flush=True)
-    return int(not met)
+    chosen = [arguments.only] if arguments.only else parts
+    return print_rows((row for name in chosen for row in parts[name]), arguments.json)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ It needs bert-base.onnx from benchmarks/zoo.py. By default 12 of the separate co
 random, and their mean stands for all. Two are also checked against their rows. Run nothing else meanwhile.
 """
 
-import argparse
 import json
 import random
 import statistics
@@ -14,6 +13,8 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+
+from rows import benchmark_parser, print_rows
 
 TARGET_RATIO = 10
 GRIDS = {
@@ -68,23 +69,15 @@ def instance(model, name, sample):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = benchmark_parser(__doc__)
     parser.add_argument("zoo", nargs="?", type=Path, default=Path("zoo"))
-    parser.add_argument("--json", action="store_true")
     parser.add_argument("--sample", type=int, default=12, help="the separate commands to time")
     parser.add_argument("--all", action="store_true", help="time all 200")
     arguments = parser.parse_args()
     model = arguments.zoo / "bert-base.onnx"
     timed("predict", model, "--on", "t4", "--dim", "seq=8")  # compiles the kernels, if they are not yet
-    met = True
-    for name in GRIDS:
-        row = instance(model, name, None if arguments.all else arguments.sample)
-        met &= row["met"]
-        text = f"{name}: " + ", ".join(f"{key} {row[key]}" for key in list(row)[1:])
-        print(json.dumps(row) if arguments.json else text, flush=True)
-    return int(not met)
+    sample = None if arguments.all else arguments.sample
+    return print_rows((instance(model, name, sample) for name in GRIDS), arguments.json)
 
 
 if __name__ == "__main__":

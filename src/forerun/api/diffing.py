@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Unpack
 
 from forerun.api.loading import LoadOptions, has_modes, load, read_once
-from forerun.api.predicting import predict
+from forerun.api.predicting import PredictOptions, parted, predict
 from forerun.collector import collector_paused
-from forerun.costs.model import CostModel
 from forerun.errors import InputError
 from forerun.estimate.diff import Diff
 from forerun.estimate.prediction import Prediction
@@ -33,22 +32,17 @@ def diff(
     old: object,
     new: object,
     on: Target | None = None,
-    *,
-    costs: str | PathLike[str] | CostModel = "auto",
-    policy: str | None = None,
-    threads: int | None = None,
-    tf32: bool = False,
-    probe: bool = False,
-    static_shapes: bool = True,
-    **options: Unpack[LoadOptions],
+    **options: Unpack[PredictOptions],
 ) -> Diff:
     """Each side is a model, a plan, a result, or a result's JSON as a dictionary or a file.
 
     Models are predicted as by `predict`. One that stands beside a plan is by default on the plan's cluster.
     """
-    cluster = None if on is None else load_cluster(on, threads=threads)
+    pricing, loading = parted(options)
+    costs = pricing.get("costs", "auto")
+    cluster = None if on is None else load_cluster(on, threads=pricing.get("threads"))
     saved = [_saved(side) for side in (old, new)]
-    sources = {i: read_once(side, costs, options) for i, side in enumerate((old, new)) if saved[i] is None}
+    sources = {i: read_once(side, costs, loading) for i, side in enumerate((old, new)) if saved[i] is None}
     any_modes = any(_has_modes(source) for source, _ in sources.values())
     bound = {i: _bind(source, given, any_modes) for i, (source, given) in sources.items()}
     for name, error in next(iter(bound.values())).lacked.items() if bound else ():
@@ -56,11 +50,11 @@ def diff(
             raise error
 
     plans = [side.workload.planned for side in bound.values() if side.workload.planned]
-    settings: Any = {"costs": costs, "policy": policy, "threads": threads, "tf32": tf32, "probe": probe}
     for i, (workload, _) in bound.items():
         target = cluster or (plans[0].cluster if plans and not workload.planned else None)
-        saved[i] = Saved.of(predict(workload, target, static_shapes=static_shapes, **settings))
-    is_asked = on is not None or costs != "auto" or any((policy, threads, tf32, probe, *options.values()))
+        saved[i] = Saved.of(predict(workload, target, **pricing))
+    asked = (value for key, value in options.items() if key not in ("costs", "static_shapes"))
+    is_asked = on is not None or costs != "auto" or any(asked)
     warnings = ["both sides are results already, so the options for predicting change nothing"]
     before, after = filter(None, saved)
     return Diff((_name(old, before), _name(new, after)), before, after, warnings * (is_asked and not bound))

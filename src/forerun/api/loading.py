@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from forerun.collector import collector_paused
-from forerun.errors import InputError
+from forerun.errors import InputError, suggest
 from forerun.estimate.cost_models import GRAPPLER_COSTS
 from forerun.formats.open import open_model
 from forerun.graph.graph import Graph
@@ -93,7 +93,14 @@ def _is_plan(path: Path) -> bool:
     return os.path.isfile(path / "plan.json")  # noqa: PTH113 (Path.is_file raises on a name that is too long)
 
 
+def check_options(options: Mapping[str, object], kind: type) -> None:
+    """What Python does for a misspelt argument, which `**options` would let through."""
+    for name in options.keys() - kind.__annotations__.keys():
+        raise TypeError(f'there is no argument "{name}"{suggest(name, kind.__annotations__)}')
+
+
 def _checked(options: LoadOptions) -> dict[str, Any]:
+    check_options(options, LoadOptions)
     given: dict[str, Any] = {key: value for key, value in options.items() if value}
     for key in given.keys() & {"feeds", "fetches"}:
         given[key] = (given[key],) if isinstance(given[key], str) else tuple(given[key])

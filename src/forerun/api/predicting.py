@@ -1,15 +1,39 @@
 """`forerun.predict`."""
 
 import logging
+from collections.abc import Mapping
 from os import PathLike
-from typing import Unpack
+from typing import Any, TypedDict, Unpack
 
-from forerun.api.loading import LoadOptions, has_modes, load, read_once
+from forerun.api.loading import LoadOptions, check_options, has_modes, load, read_once
 from forerun.collector import collector_paused
 from forerun.costs.model import CostModel
 from forerun.estimate.analytical import AnalyticalCostEstimator
 from forerun.estimate.prediction import Prediction
 from forerun.hardware.targets import Target, load_cluster
+
+
+class PricingOptions(TypedDict, total=False):
+    """The arguments of `predict` that say how the prediction is made, for the functions that pass them on."""
+
+    costs: str | PathLike[str] | CostModel
+    policy: str | None
+    threads: int | None
+    tf32: bool
+    probe: bool
+    static_shapes: bool
+
+
+class PredictOptions(PricingOptions, LoadOptions, total=False):
+    pass
+
+
+def parted(options: Mapping[str, Any]) -> tuple[PricingOptions, LoadOptions]:
+    """The options for pricing, and those for loading."""
+    check_options(options, PredictOptions)
+    pricing: Any = {key: value for key, value in options.items() if key in PricingOptions.__annotations__}
+    loading: Any = {key: value for key, value in options.items() if key not in pricing}
+    return pricing, loading
 
 
 @collector_paused()

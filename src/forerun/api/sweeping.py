@@ -4,10 +4,10 @@ import logging
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from contextlib import nullcontext
-from os import PathLike
 from typing import Any
 
-from forerun.api.loading import LoadOptions, read_once
+from forerun.api.loading import read_once
+from forerun.api.predicting import parted
 from forerun.api.sweeps.executors import dask_executor, run_on_executor
 from forerun.api.sweeps.grid import Grid
 from forerun.api.sweeps.job import Job, Result
@@ -15,8 +15,7 @@ from forerun.api.sweeps.journal import Journal
 from forerun.api.sweeps.preparing import Prepared, prepare
 from forerun.api.sweeps.processes import run_on_processes
 from forerun.collector import collector_paused
-from forerun.costs.model import CostModel
-from forerun.errors import InputError, some_of, suggest
+from forerun.errors import InputError, some_of
 from forerun.estimate.sweep import Point, Sweep
 from forerun.hardware.local import core_count
 from forerun.hardware.targets import Target, load_cluster
@@ -31,12 +30,6 @@ def sweep(
     *,
     dims: Mapping[str, int | Iterable[int]] | None = None,
     dtype: str | Iterable[str] | None = None,
-    costs: str | PathLike[str] | CostModel = "auto",
-    policy: str | None = None,
-    threads: int | None = None,
-    tf32: bool = False,
-    probe: bool = False,
-    static_shapes: bool = True,
     workers: int | None = None,
     executor: Executor | None = None,
     scheduler: str | None = None,
@@ -52,15 +45,15 @@ def sweep(
         raise InputError("workers are local processes, so they cannot go with a scheduler or an executor")
     if workers is not None and workers < 1:
         raise InputError(f"workers must be at least 1, not {workers}")
-    for name in options.keys() - LoadOptions.__annotations__.keys():
-        raise TypeError(f'sweep() has no argument "{name}"{suggest(name, LoadOptions.__annotations__)}')
+    pricing, loading = parted(options)
+    costs, threads = pricing.pop("costs", "auto"), pricing.pop("threads", None)
+    if policy := pricing.get("policy"):
+        pricing["policy"] = policy_named(policy)
     grid = Grid.of(on, dims or {}, dtype)
-    policy = policy and policy_named(policy)
-    settings = {"policy": policy, "tf32": tf32, "probe": probe, "static_shapes": static_shapes}
     clusters = [None if target is None else load_cluster(target, threads=threads) for target in grid.targets]
     with nullcontext(executor) if scheduler is None else dask_executor(scheduler) as executor:
         with collector_paused():
-            job = Job(*read_once(model, costs, options), settings)  # type: ignore[arg-type]
+            job = Job(*read_once(model, costs, loading), pricing)
             prepared = prepare(grid, job, clusters, costs, threads)
         results = _evaluate(prepared, executor, workers or core_count(), on_progress or (lambda *_: None))
     if all("error" in result for result in results.values()):

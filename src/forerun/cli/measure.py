@@ -10,8 +10,8 @@ from typer import Option
 
 from forerun.cli import options
 from forerun.cli.limits import Limits
-from forerun.cli.output import check_destination, print_json, say
-from forerun.cli.results import Outputs, Report, write_report
+from forerun.cli.output import check_destination
+from forerun.cli.results import Outputs, Report, print_result, write_report
 from forerun.errors import InputError
 from forerun.units import parse_time_ns
 
@@ -104,15 +104,9 @@ def compare(
     """Set the prediction for this machine beside a measurement, largest misses first."""
     from forerun.api.measuring import compare
     from forerun.report.comparison import comparison_summary
-    from forerun.report.terminal import show
 
     check_destination(report, model, costs, running.inputs)
     with running.options(binding) as chosen:
         comparison = compare(model, costs=costs, probe=probe, threads=threads, **chosen)
     write_report(report, comparison)
-    for warning in comparison.warnings:
-        say("warning", warning)
-    if as_json:
-        print_json(comparison.to_dict())
-    else:
-        show(*comparison_summary(comparison))
+    print_result(comparison, as_json, lambda: comparison_summary(comparison))

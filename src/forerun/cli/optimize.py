@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from forerun.cli import options
-from forerun.cli.output import check_destination, print_json, say
-from forerun.cli.results import Report, write_report
+from forerun.cli.output import check_destination, say
+from forerun.cli.results import Report, print_result, write_report
 from forerun.errors import InputError
 from forerun.units import parse_time_ns
 
@@ -48,7 +48,6 @@ def optimize(
     from forerun.optimizers.goals import goal_named, shortfalls
     from forerun.optimizers.plans.location import check_plan_destination
     from forerun.report.plans import plan_summary, search_progress
-    from forerun.report.terminal import show
     from forerun.units import format_bytes
 
     if output:
@@ -74,12 +73,7 @@ def optimize(
     if output:
         plan.save(output, portable=portable)
     write_report(report, plan)
-    for warning in plan.warnings:
-        say("warning", warning)
-    if as_json:
-        print_json(plan.to_dict())
-    else:
-        show(*plan_summary(plan, on, output))
+    print_result(plan, as_json, lambda: plan_summary(plan, on, output))
     for device, size in shortfalls(plan.prediction_after).items():
         say("failed", f"the best plan found does not fit: {device} is short of {format_bytes(size)}")
     if not plan.fits:
@@ -103,18 +97,12 @@ def run(
 
     from forerun.api.optimizing import run
     from forerun.report.plans import run_summary
-    from forerun.report.terminal import show
 
     if not (timeout_ns := parse_time_ns(timeout)):
         raise InputError("--timeout must be above 0")
     with Console(stderr=True).status("reading") as status:
         result = run(plan, steps=steps, inputs=inputs, timeout_s=timeout_ns / 1e9, on_progress=status.update)
-    for warning in result.warnings:
-        say("warning", warning)
-    if as_json:
-        print_json(result.to_dict())
-    else:
-        show(*run_summary(result))
+    print_result(result, as_json, lambda: run_summary(result))
     for check in result.outputs:
         if check.matches is False:
             say("failed", f'output "{check.name}" differs from the original model\'s')

@@ -1,9 +1,10 @@
-"""The ways in which a command can give out a `Prediction`."""
+"""The ways in which a command gives out its result."""
 
 import json
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
 from typer import Option
 
@@ -14,15 +15,39 @@ from forerun.errors import InputError
 from forerun.files import write_atomically
 
 if TYPE_CHECKING:
+    from rich.console import RenderableType
+
     from forerun.estimate.displayable import Displayable
     from forerun.estimate.prediction import Prediction
 
+_MOST_WARNINGS = 20
+
 Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a report that opens in a browser.")]
+
+
+class Result(Protocol):
+    @property
+    def warnings(self) -> Sequence[str]: ...
+    def to_dict(self) -> dict[str, Any]: ...
 
 
 def write_report(path: Path | None, result: "Displayable") -> None:
     if path:
         write_atomically(path, result.to_html())
+
+
+def print_result(result: Result, as_json: bool, summary: Callable[[], Iterable["RenderableType"]]) -> None:
+    """The warnings on standard error, then the JSON or the summary on standard output."""
+    for warning in result.warnings[:_MOST_WARNINGS]:
+        say("warning", warning)
+    if more := len(result.warnings[_MOST_WARNINGS:]):
+        say("warning", f"{more:,} more warnings are in the output of --json")
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        from forerun.report.terminal import show
+
+        show(*summary())
 
 
 @dataclass(frozen=True)
@@ -50,6 +75,8 @@ class Outputs:
 
     @collector_paused()
     def give(self, result: "Prediction", target: str) -> None:
+        from forerun.report.summary import summary
+
         write_report(self.report, result)
         if self.trace:
             from forerun.report.trace import trace
@@ -57,12 +84,4 @@ class Outputs:
             write_atomically(self.trace, json.dumps(trace(result)))
         if self.run_metadata:
             write_atomically(self.run_metadata, result.to_run_metadata().SerializeToString())
-        for warning in result.warnings:
-            say("warning", warning)
-        if self.as_json:
-            print_json(result.to_dict())
-        else:
-            from forerun.report.summary import summary
-            from forerun.report.terminal import show
-
-            show(*summary(result, target))
+        print_result(result, self.as_json, lambda: summary(result, target))

@@ -11,12 +11,9 @@ from typing import Annotated, Any
 from typer import Option
 
 from forerun.cli import options
-from forerun.cli.output import print_json, say
-from forerun.cli.results import Outputs, Report
+from forerun.cli.results import Outputs, Report, print_result
 from forerun.errors import InputError
 from forerun.files import write_atomically
-
-_MOST_WARNINGS = 8
 
 
 @dataclass(frozen=True)
@@ -74,7 +71,6 @@ def sweep(
     """Predict every combination of devices, dimensions and types, and mark the best trade-offs."""
     from forerun.api.sweeping import sweep
     from forerun.report.sweeps import sweep_csv, sweep_summary
-    from forerun.report.terminal import show
 
     Outputs(report=report).check(model, pricing.costs, *on or (), output=output)
     if output and output.suffix.lower() not in (".csv", ".json"):
@@ -94,14 +90,7 @@ def sweep(
         write_atomically(output, sweep_csv(result) if is_csv else json.dumps(result.to_dict()) + "\n")
     if report:
         write_atomically(report, result.to_html())
-    for warning in result.warnings[:_MOST_WARNINGS]:
-        say("warning", warning)
-    if more := result.warnings[_MOST_WARNINGS:]:
-        say("warning", f"{len(more):,} more warnings are in the rows")
-    if as_json:
-        print_json(result.to_dict())
-    else:
-        show(*sweep_summary(result))
+    print_result(result, as_json, lambda: sweep_summary(result))
 
 
 @contextmanager

@@ -66,7 +66,7 @@ def prepare(
     core = pack((job.source, job.options, job.settings), pilot)
     parcels = {site: pack(content, pilot) for site, content in job.sites.items()}
     # Learnt shapes depend on the weights, which are neither shipped nor in the digest.
-    weightless = job.settings["static_shapes"]
+    weightless = job.settings.get("static_shapes", True)
     shipped = {
         site: parcel.data
         for site, parcel in parcels.items()
@@ -112,4 +112,4 @@ def _costs(
     if own and pilot.planned and costs == "auto":
         planned: CostModel = pilot.planned.costs(pilot, cluster)
         return planned
-    return cost_model(costs, pilot, cluster, probe=job.settings["probe"])
+    return cost_model(costs, pilot, cluster, probe=job.settings.get("probe", False))
