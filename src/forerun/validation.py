@@ -1,11 +1,16 @@
-"""What the files that users write have in common: forgiving keys, and errors that name the field."""
+"""What forerun's files have in common: a version, forgiving keys, and errors that name the field."""
 
+import json
 from collections.abc import Collection, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from forerun.errors import InputError, suggest
+from forerun.files import about, read_text
+
+_Record = TypeVar("_Record", bound=BaseModel)
 
 
 def fold_keys(table: Any) -> Any:
@@ -53,3 +58,21 @@ def explain(error: ValidationError, document: Any, known_keys: Collection[str]) 
         )
         cause = f"{expected.removeprefix('Input ')}, not {str(fault['input'])[:40]!r}"
     return InputError(": ".join([*place, cause]))
+
+
+def read_stored(path: Path, record: type[_Record], *, what: str, writer: str, most_bytes: int) -> _Record:
+    """A JSON file that forerun wrote. The defaults of the record's `format` and `version` are its header."""
+    header = record.model_fields
+    with about(path):
+        text = read_text(path, most_bytes)
+        try:
+            document = json.loads(text)
+        except (ValueError, RecursionError):
+            raise InputError(f"it is not {what}, or is truncated: it is not whole JSON") from None
+        if not isinstance(document, dict) or document.get("format") != header["format"].default:
+            raise InputError(f"it is not {what}; `{writer}` writes one")
+        check_version(document.get("version"), header["version"].default)
+        try:
+            return record.model_validate(document)
+        except ValidationError as error:
+            raise explain(error, document, ()) from None

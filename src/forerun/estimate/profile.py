@@ -1,16 +1,15 @@
 """A saved measurement, and the cost model that prices from it."""
 
-import json
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from forerun.errors import InputError, some_of
 from forerun.estimate.node_times import TimedNodes, apportion, effort
-from forerun.files import about, read_text, write_atomically
+from forerun.files import write_atomically
 from forerun.graph.graph import Graph
 from forerun.graph.work import Free, Input
 from forerun.graph.workload import Bindings, Workload
@@ -18,10 +17,8 @@ from forerun.hardware.cluster import Cluster
 from forerun.hardware.local import LOCAL, processor_name
 from forerun.runtimes.shapes import with_observed
 from forerun.units import format_bytes
-from forerun.validation import check_version, explain
+from forerun.validation import read_stored
 
-FORMAT = "forerun-profile"
-_VERSION = 1
 _MOST_BYTES = 1 << 30
 
 _Amount = Annotated[int, Field(ge=0, lt=2**62)]
@@ -55,7 +52,7 @@ class Profile(BaseModel):
     """Times are by the user's own nodes, so that reading one takes no runtime and no weights."""
 
     format: Literal["forerun-profile"] = "forerun-profile"
-    version: int = _VERSION
+    version: int = 1
     model: str
     conditions: Conditions
     latency_ns: _Amount
@@ -92,18 +89,9 @@ def profiled_nodes(written: Graph, as_run: Workload, time_ns: dict[str, int]) ->
 
 
 def read_profile(path: Path) -> "ProfileCosts":
-    with about(path):
-        try:
-            document = json.loads(read_text(path, _MOST_BYTES))
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise InputError(f"this is not a profile, or it is damaged: {error}") from None
-        if not isinstance(document, dict) or document.get("format") != FORMAT:
-            raise InputError("this is not a profile; `forerun measure MODEL -o FILE` writes one")
-        check_version(document.get("version"), _VERSION)
-        try:
-            return ProfileCosts(Profile.model_validate(document), path.name)
-        except ValidationError as error:
-            raise explain(error, document, ()) from None
+    writer = "forerun measure MODEL -o FILE"
+    profile = read_stored(path, Profile, what="a profile", writer=writer, most_bytes=_MOST_BYTES)
+    return ProfileCosts(profile, path.name)
 
 
 class ProfileCosts(TimedNodes):

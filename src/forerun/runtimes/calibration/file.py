@@ -4,14 +4,11 @@ import json
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
-from forerun.errors import InputError
-from forerun.files import about, read_text, write_atomically
-from forerun.validation import check_version, explain
+from forerun.files import write_atomically
+from forerun.validation import read_stored
 
-FORMAT = "forerun-calibration"
-VERSION = 1
 NOISY = 0.12
 """Past this `noise`, most passes were disturbed, and their median is no longer the machine's usual pace."""
 
@@ -44,7 +41,7 @@ class Calibration(_Record):
     """How fast one runtime's kernels are on one processor."""
 
     format: Literal["forerun-calibration"] = "forerun-calibration"
-    version: int = VERSION
+    version: int = 1
     runtime: str
     runtime_version: str
     revision: int
@@ -67,17 +64,5 @@ class Calibration(_Record):
 
 
 def read_calibration(path: Path) -> Calibration:
-    with about(path):
-        try:
-            document = json.loads(read_text(path, _MOST_BYTES))
-        except InputError:
-            raise
-        except (ValueError, RecursionError):
-            raise InputError("it is not a calibration, or is truncated: it is not whole JSON") from None
-        if not isinstance(document, dict) or document.get("format") != FORMAT:
-            raise InputError("it is not a calibration; `forerun calibrate -o FILE` writes one")
-        check_version(document.get("version"), VERSION)
-        try:
-            return Calibration.model_validate(document)
-        except ValidationError as error:
-            raise explain(error, document, ()) from None
+    writer = "forerun calibrate -o FILE"
+    return read_stored(path, Calibration, what="a calibration", writer=writer, most_bytes=_MOST_BYTES)
