@@ -278,7 +278,7 @@ def test_prefill_shows_the_speed_of_the_prompt_and_of_what_follows(small, cli):
 
 def test_a_sweep_has_the_figures_of_tokens_without_searching(small, cli, monkeypatch):
     answer = predicted(small["llama"], batch=2, seq=50).language_model
-    monkeypatch.setattr("forerun.api.language.largest_fitting", None)
+    monkeypatch.setattr("forerun.api.language.answer.largest_fitting", None)
     flags = (
         "sweep",
         small["llama"],

@@ -67,7 +67,7 @@ def predict(
     if has_modes(workload.model):
         from forerun.api.language import predict_language_model
 
-        return predict_language_model(workload, cluster, costs, policy)
+        return predict_language_model(workload, cluster, costs, policy, probe=probe)
     estimator = AnalyticalCostEstimator(
         cluster, costs=costs, policy=policy, probe=probe, static_shapes=static_shapes
     )

@@ -39,6 +39,10 @@ class CostModel(ABC):
     policy: Policy | None = None
     """The default, if that is not the workload's own."""
 
+    def for_one_workload(self) -> "CostModel":
+        """A model whose `settle` and `as_run` remember things answers with a copy, to do the remembering."""
+        return self
+
     def settle(self, workload: Workload) -> Workload:
         """The model as written, with whatever this cost model knows of the shapes that depend on data."""
         return workload

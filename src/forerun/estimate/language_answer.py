@@ -1,6 +1,7 @@
 """A prediction for a transformers model, in the terms of those who serve and train them."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 
 @dataclass(frozen=True)
@@ -42,3 +43,10 @@ class LanguageAnswer:
     """The most that the model's own positions allow."""
     stages: dict[str, tuple[str, str]]
     """On several devices: the first and the last layer of each."""
+
+
+class Answers(Protocol):
+    def in_full(self) -> LanguageAnswer: ...
+
+    def at_this_size(self) -> LanguageAnswer:
+        """Without the searches for the largest batch and context."""

@@ -1,6 +1,6 @@
 """A cost model for a cluster whose devices each have their own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,14 +15,20 @@ from forerun.hardware.cluster import Cluster, Device
 
 def by_device(cluster: Cluster, models: Sequence[CostModel]) -> CostModel:
     """`models` has one for each device."""
-    return models[0] if len(set(models)) == 1 else _Mixed(cluster, models)
+    return models[0] if len(set(models)) == 1 else _Mixed(dict(zip(cluster.names, models, strict=True)))
 
 
 class _Mixed(CostModel):
-    def __init__(self, cluster: Cluster, models: Sequence[CostModel]) -> None:
-        self._of = dict(zip(cluster.names, models, strict=True))
-        self._models = list(dict.fromkeys(models))
+    def __init__(self, by_device_name: Mapping[str, CostModel]) -> None:
+        self._of, self._models = by_device_name, list(dict.fromkeys(by_device_name.values()))
         self.name = " and ".join(dict.fromkeys(model.name for model in self._models))
+
+    def _with_each(self, change: Callable[[CostModel], CostModel]) -> CostModel:
+        changed = {model: change(model) for model in self._models}
+        return _Mixed({name: changed[model] for name, model in self._of.items()})
+
+    def for_one_workload(self) -> CostModel:
+        return self._with_each(lambda model: model.for_one_workload())
 
     def as_run(self, workload: Workload, cluster: Cluster) -> Workload:
         """One graph serves all devices: that of the model whose devices are given the most work."""
@@ -41,8 +47,7 @@ class _Mixed(CostModel):
         return replace(runs[max(load, key=load.__getitem__)], warnings=warnings)
 
     def on_other_devices(self, graph: Graph, cluster: Cluster) -> CostModel:
-        others = {model: model.on_other_devices(graph, cluster) for model in self._models}
-        return _Mixed(cluster, [others[self._of[name]] for name in cluster.names])
+        return self._with_each(lambda model: model.on_other_devices(graph, cluster))
 
     def price(self, op: Op, device: Device) -> Costs:
         return self._of[device.name].price(op, device)

@@ -1,6 +1,6 @@
 """The answer: how long, whether it fits, where time and memory go, and how sure that is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,7 @@ from forerun.estimate import cost_graph as graph_costs
 from forerun.estimate import shares, what_if
 from forerun.estimate.devices import device_results, link_results
 from forerun.estimate.displayable import Displayable
-from forerun.estimate.language_answer import LanguageAnswer
+from forerun.estimate.language_answer import Answers, LanguageAnswer
 from forerun.estimate.nodes import node_results
 from forerun.estimate.outcome import BOUNDS, Outcome
 from forerun.estimate.results import DeviceResult, LinkResult, NodeResult, Share, Totals, plain
@@ -43,7 +43,7 @@ class Prediction(Displayable):
     _outcome: Outcome
     notes: Sequence[str] = ()
     _warnings: Sequence[str] = field(default=())
-    _language_model: Callable[[], LanguageAnswer] | None = field(default=None, kw_only=True)
+    _answers: Answers | None = field(default=None, kw_only=True)
 
     def __repr__(self) -> str:
         return f"<Prediction for {self.model}: {format_time(self.latency_ns)}>"
@@ -51,7 +51,7 @@ class Prediction(Displayable):
     @cached_property
     def language_model(self) -> LanguageAnswer | None:
         """For an `hf:` model. It takes further predictions, at other sizes."""
-        return self._language_model() if self._language_model else None
+        return self._answers.in_full() if self._answers else None
 
     @cached_property
     def latency_range_ns(self) -> tuple[int, int] | None:
@@ -199,6 +199,10 @@ class Prediction(Displayable):
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         return {"schema": SCHEMA} | {
-            key: plain(getattr(self, key))
-            for key in (*_KEYS, *(["language_model"] if self._language_model else []))
+            key: plain(getattr(self, key)) for key in (*_KEYS, *(["language_model"] if self._answers else []))
         }
+
+
+def quick_answer(prediction: Prediction) -> LanguageAnswer | None:
+    """`prediction.language_model` without the searches for the largest sizes."""
+    return prediction._answers.at_this_size() if prediction._answers else None

@@ -34,6 +34,7 @@ class Priced:
 
     @classmethod
     def of(cls, workload: Workload, cluster: Cluster, model: CostModel) -> "Priced":
+        model = model.for_one_workload()
         settled = model.settle(workload)
         cut = settled.cut()
         totals = count(cut.graph)

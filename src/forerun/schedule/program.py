@@ -13,7 +13,7 @@ from forerun.hardware.cluster import Cluster
 from forerun.schedule.machine import Machine, machine_of
 from forerun.schedule.residents import Residents, find_residents, running_nodes
 from forerun.schedule.stepper import Ties
-from forerun.schedule.wiring import Storage, Wiring, per_op, wire
+from forerun.schedule.wiring import Storage, Wiring, output_bytes, per_op, wire
 
 CANNOT_RUN = -1
 
@@ -103,7 +103,8 @@ def lower(
     """The graph must be cut to its fetches. `duration_ns` is by [node of the graph, device]."""
     runs = running_nodes(graph) if fold and not conventions else np.ones(len(graph), np.bool_)
     nodes = np.flatnonzero(runs).astype(np.int32)
-    wiring, storage = wire(graph, fetches, runs, conventions, reuses or {})
+    sizes = output_bytes(graph)
+    wiring, storage = wire(graph, sizes, fetches, runs, conventions, reuses or {})
     return Program(
         graph=graph,
         cluster=cluster,
@@ -111,7 +112,7 @@ def lower(
         duration_ns=duration_ns if runs.all() else duration_ns[nodes],
         wiring=wiring,
         storage=storage,
-        residents=find_residents(graph, runs, conventions.is_persistent if conventions else None),
+        residents=find_residents(graph, sizes, runs, conventions.is_persistent if conventions else None),
         machine=machine_of(cluster, conventions),
         conventions=conventions,
     )

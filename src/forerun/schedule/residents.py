@@ -14,7 +14,7 @@ from forerun.graph.graph import CONTROL, Graph
 from forerun.graph.op import Op
 from forerun.graph.walks import offsets, owners
 from forerun.graph.work import Constant, Given, Input, Weight
-from forerun.schedule.wiring import MOST_BYTES, output_bytes, per_op
+from forerun.schedule.wiring import MOST_BYTES, per_op
 
 # Shapes, axes and scalars this small are arguments of kernels rather than tensors in device memory.
 _IMMEDIATE_BYTES = 512
@@ -67,8 +67,10 @@ def _fold(
                     break
 
 
-def find_residents(graph: Graph, runs: Flags, is_persistent: Callable[[Op], bool] | None) -> Residents:
-    made = np.diff(np.concatenate(([0], np.cumsum(output_bytes(graph))))[graph.output_start])
+def find_residents(
+    graph: Graph, sizes: Int64s, runs: Flags, is_persistent: Callable[[Op], bool] | None
+) -> Residents:
+    made = np.diff(np.concatenate(([0], np.cumsum(sizes)))[graph.output_start])
     is_input = per_op(graph, lambda op: isinstance(op.work, Input)) & ~runs
     own = np.array([min(op.persistent_bytes, MOST_BYTES) for op in graph.ops], np.int64)[graph.op_index]
     if own.sum(dtype=np.float64) >= MOST_BYTES:

@@ -70,12 +70,16 @@ def output_bytes(graph: Graph) -> Int64s:
 
 def wire(
     graph: Graph,
+    sizes: Int64s,
     fetches: Sequence[Port],
     runs: Flags,
     conventions: GrapplerConventions | None,
     reuses: Mapping[str, str],
 ) -> tuple[Wiring, Storage]:
-    """The arrays for the nodes where `runs` is set. Edges from the others are dropped."""
+    """The arrays for the nodes where `runs` is set. Edges from the others are dropped.
+
+    `sizes` is from `output_bytes`.
+    """
     nodes = np.flatnonzero(runs)
     number = (np.cumsum(runs) - 1).astype(np.int32)
     readers = owners(graph.input_start)
@@ -103,7 +107,7 @@ def wire(
     is_data = tensor_port != CONTROL
     tensor_bytes = np.full(len(tensor_node), _CONTROL_BYTES if conventions else 0, np.int64)
     in_graph = graph.output_start[nodes[tensor_node[is_data]]] + tensor_port[is_data]
-    tensor_bytes[is_data] = output_bytes(graph)[in_graph]
+    tensor_bytes[is_data] = sizes[in_graph]
 
     fetched = np.array([fetch for fetch in fetches if runs[fetch.node]], np.int32).reshape(-1, 2)
     visited = np.arange(len(nodes), dtype=np.int32)

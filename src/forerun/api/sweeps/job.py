@@ -12,7 +12,7 @@ from forerun.collector import collector_paused
 from forerun.costs.model import CostModel
 from forerun.errors import InputError
 from forerun.estimate.comparison import peak_bytes
-from forerun.estimate.prediction import Prediction
+from forerun.estimate.prediction import Prediction, quick_answer
 from forerun.estimate.results import plain
 from forerun.estimate.sweep import LANGUAGE_KEYS, PREDICTED_KEYS
 from forerun.estimate.totals import count
@@ -84,12 +84,9 @@ class Job:
 
 
 def _language_figures(prediction: Prediction) -> Result:
-    if not prediction._language_model:
+    if not (answer := quick_answer(prediction)):
         return {}
-    from forerun.api.language import quick_answer
-
-    answer = quick_answer(prediction)
-    figures = vars(answer) | vars(answer.memory) if answer else {}
+    figures = vars(answer) | vars(answer.memory)
     return {key: figures.get(key) for key in LANGUAGE_KEYS}
 
 

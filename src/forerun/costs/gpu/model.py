@@ -44,6 +44,9 @@ class GpuCosts(Roofline):
     def serves(device: Device) -> bool:
         return device.like in entries()
 
+    def for_one_workload(self) -> "GpuCosts":
+        return GpuCosts()
+
     def as_run(self, workload: Workload, cluster: Cluster) -> Workload:
         workload = super().as_run(workload, cluster)
         self._eager = workload.bindings.engine != "serving" and any(

@@ -1,121 +1,22 @@
-"""Predictions for `hf:` models: the layers split over the devices, and the answer in tokens and batches."""
+"""The answer for an `hf:` model in tokens and batches, which takes further passes at other sizes."""
 
 from contextlib import suppress
-from copy import copy
-from dataclasses import dataclass, replace
-from functools import cached_property
-from os import PathLike
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
 
+from forerun.api.language.run import Run, is_placed
 from forerun.collector import collector_paused
-from forerun.compiled import Indices
 from forerun.costs.model import CostModel
 from forerun.errors import InputError
-from forerun.estimate.cost_models import cost_model
 from forerun.estimate.language_answer import LanguageAnswer, MemorySplit
 from forerun.estimate.largest import largest_fitting
-from forerun.estimate.prediction import Prediction
-from forerun.estimate.priced import Priced
 from forerun.formats.hf import HfModel
 from forerun.graph.workload import Bindings, Workload
-from forerun.hardware.cluster import Cluster
-from forerun.schedule.simulate import policy_named, simulate
 from forerun.schedule.timeline import Timeline
 
 _MOST_SIZE = 2**24
-_PIPELINE = (
-    "the layers are split into a pipeline, which is not tensor parallelism: a batch visits the devices in "
-    "turn, so they add memory, and add speed only with several batches in flight"
-)
-
-
-def predict_language_model(
-    workload: Workload, cluster: Cluster, costs: str | PathLike[str] | CostModel, policy: str | None
-) -> Prediction:
-    model = cast(HfModel, workload.model)
-    on_cpu = all(device.kind == "cpu" for device in cluster.devices)
-    if workload.bindings.mode == "train" and on_cpu != model.on_cpu and not _is_placed(workload):
-        workload = replace(model, on_cpu=on_cpu).bind(workload.bindings)
-    run = _Run.of(workload, cluster, cost_model(costs, workload, cluster), policy)
-    prediction = run.priced.prediction(run.timeline, run.placement, run.policy)
-    notes = [_PIPELINE, *_stage_notes(run.stages)] if len(run.stages) > 1 else []
-    is_whole = not (workload.bindings.feeds or workload.bindings.fetches)
-    answerer = _Answerer(workload, run, costs) if is_whole else None
-    return replace(prediction, notes=[*notes, *prediction.notes], _language_model=answerer)
-
-
-def quick_answer(prediction: Prediction) -> LanguageAnswer | None:
-    """`prediction.language_model` without the searches for the largest sizes."""
-    answerer = prediction._language_model
-    return answerer.at_this_size() if isinstance(answerer, _Answerer) else None
-
-
-def _is_placed(workload: Workload) -> bool:
-    return any(workload.graph.device_names)
-
-
-def _stage_notes(stages: dict[str, tuple[str, str]]) -> list[str]:
-    return ["; ".join(f"{device} from {first}" for device, (first, _) in stages.items())]
-
-
-@dataclass(frozen=True, eq=False)
-class _Run:
-    priced: Priced
-    placement: Indices
-    policy: str
-    stages: dict[str, tuple[str, str]]
-
-    @classmethod
-    def of(
-        cls,
-        workload: Workload,
-        cluster: Cluster,
-        model: CostModel,
-        policy: str | None,
-        *,
-        for_speed: bool = True,
-    ) -> "_Run":
-        """If the fastest split does not fit, or is not asked for, the one that fills the devices evenly."""
-        priced = Priced.of(workload, cluster, model)
-        policy = policy_named(policy) if policy else priced.policy
-        if len(cluster.devices) == 1 or _is_placed(workload):
-            return cls(priced, priced.place(workload.graph), policy, {})
-        from forerun.api.stages import Stages
-
-        stages = Stages(priced)
-
-        def under(split: Indices) -> "_Run":
-            ends: dict[str, tuple[str, str]] = {}
-            for layer, device in zip(stages.layers, split.tolist(), strict=True):
-                ends[cluster.names[device]] = ends.get(cluster.names[device], (layer,))[0], layer
-            return cls(priced, stages.placement(split), policy, ends)
-
-        fastest = stages.by_time() if for_speed else None
-        if fastest is not None and (run := under(fastest)).excess_bytes <= 0:
-            return run
-        return under(stages.by_memory())
-
-    @cached_property
-    def timeline(self) -> Timeline:
-        program = self.priced.program
-        return simulate(program, self.placement[program.nodes], policy_named(self.policy))
-
-    @cached_property
-    def excess_bytes(self) -> int:
-        """Of the fullest device; it fits if this is not above zero."""
-        devices, timeline = self.priced.program.cluster.devices, self.timeline
-        sizes = zip(devices, timeline.peak_bytes.tolist(), timeline.persistent_bytes.tolist(), strict=True)
-        excess = [
-            peak
-            + device.reserved
-            - device.memory
-            + max(self.priced.model.overheads(device, stored, peak - stored).values(), default=0)
-            for device, peak, stored in sizes
-            if peak and device.memory is not None
-        ]
-        return max(excess, default=-(2**62))
 
 
 def _peak_without(timeline: Timeline, buffers: list[int]) -> int:
@@ -135,20 +36,17 @@ class _UntracedError(InputError):
     """Another size would need a new trace, which an answer on the side is not worth."""
 
 
-class _Answerer:
-    def __init__(self, workload: Workload, run: _Run, costs: str | PathLike[str] | CostModel) -> None:
+class Answerer:
+    """`costs` prices the further passes, at other sizes."""
+
+    def __init__(self, workload: Workload, run: Run, costs: CostModel) -> None:
         self._model, self._bindings = cast(HfModel, workload.model), workload.bindings
         self._setting = self._model.setting(workload.bindings)
-        self._run, self._placed = run, _is_placed(workload)
+        self._run, self._placed = run, is_placed(workload)
         self._cluster, self._costs = run.priced.program.cluster, costs
 
-    @cached_property
-    def _cost_model(self) -> CostModel:
-        """Not the prediction's own: a cost model keeps what it learnt of the last workload that it priced."""
-        return copy(cost_model(self._costs, self._run.priced.workload, self._cluster))
-
     @collector_paused()
-    def __call__(self) -> LanguageAnswer:
+    def in_full(self) -> LanguageAnswer:
         answer = self.at_this_size()
         length = "context" if answer.mode == "decode" else "seq"
         answer = replace(answer, largest_batch=self._largest("batch", None, answer.memory))
@@ -186,13 +84,13 @@ class _Answerer:
             stages=self._run.stages,
         )
 
-    def _at(self, bindings: Bindings, *, for_speed: bool) -> _Run:
+    def _at(self, bindings: Bindings, *, for_speed: bool) -> Run:
         if self._placed or not self._model.is_traced(bindings):
             raise _UntracedError
         workload = self._model.bind(bindings)
-        return _Run.of(workload, self._cluster, self._cost_model, self._run.policy, for_speed=for_speed)
+        return Run.of(workload, self._cluster, self._costs, self._run.policy, for_speed=for_speed)
 
-    def _first_and_next(self) -> tuple[_Run | None, _Run | None]:
+    def _first_and_next(self) -> tuple[Run | None, Run | None]:
         """The pass that reads the prompt, and a step that generates a token after it."""
         mode, dims = self._setting.mode, dict(self._setting.dims)
         if mode == "train" or not self._model.facts.generates:
