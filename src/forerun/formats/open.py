@@ -9,12 +9,13 @@ from forerun.files import about
 from forerun.graph.workload import Model
 
 # Each module has `read(source) -> Model`, and is imported only when it is needed.
-_BY_SUFFIX = {".onnx": "onnx", ".json": "tasks"} | dict.fromkeys((".pb", ".pbtxt", ".keras"), "tensorflow")
+_BY_SUFFIX = {".onnx": "onnx", ".pt2": "torch.model", ".json": "tasks"} | dict.fromkeys(
+    (".pb", ".pbtxt", ".keras"), "tensorflow"
+)
 _BY_CONTENT = {"saved_model.pb": "tensorflow", "saved_model.pbtxt": "tensorflow"}
-_BY_CLASS = {"ModelProto": "onnx"} | dict.fromkeys(
+_BY_CLASS = {"ModelProto": "onnx", "ExportedProgram": "torch.model"} | dict.fromkeys(
     ("GraphDef", "MetaGraphDef", "ConcreteFunction", "PolymorphicFunction", "KerasSaveable"), "tensorflow"
 )
-_BY_SUFFIX[".pt2"] = _BY_CLASS["ExportedProgram"] = "torch"
 _LFS_POINTER = b"version https://git-lfs"
 
 

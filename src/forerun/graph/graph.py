@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -65,6 +66,7 @@ class Graph:
     layers: Sequence[str] | None = None
     """Scopes joined by "/". Without them a node's layer is its name less the last part."""
     output_names: Sequence[Sequence[str]] | None = None
+    """An output that has no name here is `node` or `node:1`."""
     structure: object = field(default_factory=object, init=False, repr=False)
     """Shared by graphs that differ in placement alone, so that what was worked out for one serves all."""
 
@@ -163,6 +165,12 @@ class Graph:
                 vars(moved)[shared] = vars(self)[shared]
         return moved
 
+    def with_ops(self, ops: Sequence[Op]) -> "Graph":
+        """The same nodes and edges with other ops. The tables of names are made once for all such graphs."""
+        changed = replace(self, ops=ops)
+        vars(changed).update(_positions=self._positions, _named_tensors=self._named_tensors)
+        return changed
+
     def take(self, positions: Indices) -> "Graph":
         """These nodes in this order. They must include all that they read."""
         renumbered = np.full(len(self), -1, np.int32)
@@ -233,9 +241,8 @@ def find_port(
     node, _, port = tensor.rpartition(":")
     if node in positions and port.isdecimal() and int(port) < len(op_at(positions[node]).outputs):
         return Port(positions[node], int(port))
-    raise UnknownNameError(
-        f'no tensor or node is named "{tensor}"{suggest(tensor, named or positions)}', tensor
-    )
+    nearest = suggest(tensor, chain(named, positions))
+    raise UnknownNameError(f'no tensor or node is named "{tensor}"{nearest}', tensor)
 
 
 def positions_by_name(names: Sequence[str]) -> dict[str, int]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoints, entry_points
 from typing import Generic, TypeVar
 
 from forerun.errors import InputError
@@ -16,8 +16,14 @@ Rule = Callable[[Op], Result]
 
 
 @cache
+def _plugins() -> EntryPoints:
+    """Finding them reads every installed distribution."""
+    return entry_points(group="forerun.rules")
+
+
+@cache
 def _load_plugins(domain: str) -> None:
-    for plugin in entry_points(group="forerun.rules", name=domain):
+    for plugin in _plugins().select(name=domain):
         plugin.load()
 
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from forerun.errors import InputError
 from forerun.formats.hf.configuration import MISSING_EXTRA
-from forerun.formats.hf.setting import IMAGE_DIMS, Facts, Kind
+from forerun.formats.hf.setting import IMAGE_DIMS, Facts, Kind, Setting
 from forerun.formats.hf.store import Entry, Store
-from forerun.formats.hf.traces import Trace, holds
+from forerun.formats.hf.traces import Wired, holds
 
 if TYPE_CHECKING:
     from forerun.formats.hf.tracer import Tracer
@@ -51,7 +51,12 @@ class Library:
             (e for e in self._store.entries if e.variant == variant and holds(e.guards, symbols)), None
         )
 
-    def entry(self, kind: Kind, symbols: Mapping[str, int], on_cpu: bool) -> Entry:
+    def wired(self, setting: Setting, on_cpu: bool) -> Wired:
+        while True:  # a damaged file is forgotten, and traced again
+            if wired := self._store.load(self._entry(setting.kind, setting.symbols, on_cpu), setting.form):
+                return wired
+
+    def _entry(self, kind: Kind, symbols: Mapping[str, int], on_cpu: bool) -> Entry:
         if entry := self.find(kind, symbols, on_cpu):
             return entry
         self._trace_ahead(kind, symbols, on_cpu)
@@ -61,13 +66,11 @@ class Library:
             raise InputError(f"the trace of {self._name} does not hold at the sizes that it was made for")
         return entry
 
-    def load(self, entry: Entry, engine: str) -> Trace | None:
-        """None if its file is damaged, and then it is forgotten."""
-        return self._store.load(entry, engine)
-
     def _trace(self, kind: Kind, symbols: Mapping[str, int], on_cpu: bool) -> None:
+        from forerun.formats.hf.forms import forms_of
+
         for traced_kind, guards, traces in self._tracer.trace(kind, symbols, on_cpu=on_cpu):
-            self._store.keep(_variant(traced_kind, on_cpu), guards, traces)
+            self._store.keep(_variant(traced_kind, on_cpu), guards, forms_of(traced_kind, guards, traces))
 
     def _trace_ahead(self, kind: Kind, asked: Mapping[str, int], on_cpu: bool) -> None:
         """Trace at ordinary sizes, then on each side of every length at which the code takes another way."""

@@ -7,11 +7,17 @@ from typing import Any, NamedTuple
 from forerun.errors import InputError
 from forerun.formats.hf.configuration import find_configuration
 from forerun.formats.hf.library import Library
-from forerun.formats.hf.quantizing import GROUP, quantized
-from forerun.formats.hf.setting import TRACED_DTYPE, Facts, Setting, settle
-from forerun.formats.hf.traces import Trace
+from forerun.formats.hf.setting import (
+    SCALE_GROUP,
+    SCALE_GROUPS,
+    TRACED_DTYPE,
+    TRACED_NARROW,
+    Facts,
+    Setting,
+    settle,
+)
+from forerun.formats.hf.traces import Wired
 from forerun.formats.torch.ops import OpMaker
-from forerun.formats.torch.template import Template
 from forerun.graph.workload import Bindings, Workload
 
 _NOTES = {
@@ -19,10 +25,10 @@ _NOTES = {
     "just these tokens, and only the last token gets logits",
     "train": "the optimizer is fused AdamW, with two moments in the weights' type; nothing is recomputed",
     "int8": "int8 weights have a scale for each row; products, cache, embeddings and the head are in {}",
-    "int4": f"int4 weights have a scale for each {GROUP}; products, cache, embeddings and head are in {{}}",
+    "int4": f"int4 weights have a scale for each {SCALE_GROUPS['int4']}; products, cache, embeddings and "
+    "head are in {}",
     "experts": "tokens are taken to spread evenly over the experts; all are held, and those in use are read",
 }
-_PER_LENGTH = "its plain PyTorch code loops over tokens or chunks, so each length needs a trace of its own"
 
 
 class Holdings(NamedTuple):
@@ -31,12 +37,6 @@ class Holdings(NamedTuple):
     cache: dict[str, int]
     gradients: dict[str, int]
     optimizer: dict[str, int]
-
-
-class _Wired(NamedTuple):
-    trace: Trace
-    template: Template
-    has_experts: bool
 
 
 def read(source: str) -> "HfModel":
@@ -52,7 +52,6 @@ class HfModel:
     _library: Library = field(repr=False)
     on_cpu: bool = False
     """In training, CPUs have no fused kernel for dropout, nor for attention with dropout."""
-    _wired: dict[tuple[str, str, str], _Wired] = field(default_factory=dict, repr=False)
 
     @property
     def facts(self) -> Facts:
@@ -68,15 +67,16 @@ class HfModel:
 
     def bind(self, bindings: Bindings) -> Workload:
         setting, warnings = settle(self.name, self.facts, bindings)
-        trace, template, has_experts = self._wire(setting)
-        graph = template.bind(_maker(setting))
+        wired = self._wired(setting)
+        template, graph = wired.template, wired.template.bind(_maker(setting))
+        has_experts = any(op.type == "_grouped_mm" for op in graph.ops)
         topics = (setting.engine, setting.mode, setting.dtype, "experts" * has_experts)
         return Workload(
             graph,
             feeds=(*template.feeds, *bindings.feeds),
-            fetches=tuple(bindings.fetches) or template.fetches,
+            fetches=tuple(bindings.fetches or template.fetches),
             name=self.name,
-            warnings=(*warnings, *trace.warnings),
+            warnings=(*warnings, *wired.warnings),
             notes=(
                 f"traced as {self.facts.architecture}, for inputs without padding",
                 *self.facts.notes,
@@ -89,31 +89,20 @@ class HfModel:
 
     def holdings(self, bindings: Bindings) -> Holdings:
         setting = self.setting(bindings)
-        trace, maker = self._wire(setting).trace, _maker(setting)
-        moments = {source.name: source.meta for source in trace.outline.sources if source.role == "optimizer"}
-        parts = (trace.cache, trace.gradients, moments)
+        wired, maker = self._wired(setting), _maker(setting)
+        parts = (wired.cache, wired.gradients, wired.optimizer)
         return Holdings(*({name: maker.spec(meta).bytes for name, meta in part.items()} for part in parts))
 
-    def _wire(self, setting: Setting) -> _Wired:
-        narrow = setting.dtype if setting.dtype != setting.compute_dtype else ""
+    def _wired(self, setting: Setting) -> Wired:
         try:
-            entry = self._library.entry(setting.kind, setting.symbols, self.on_cpu)
+            return self._library.wired(setting, self.on_cpu)
         except InputError:
             limit, dims = self.facts.context_limit, setting.dims
             if limit and dims.get("seq", 0) + dims.get("context", 0) > limit:
                 raise InputError(f"{self.name} takes at most {limit:,} tokens") from None
             raise
-        key = entry.name, setting.engine, narrow
-        if key not in self._wired:
-            if (trace := self._library.load(entry, setting.engine)) is None:
-                return self._wire(setting)
-            if any(guard.startswith("Eq(length,") and guard != "Eq(length, 1)" for guard in entry.guards):
-                trace = trace._replace(warnings=[*trace.warnings, _PER_LENGTH])
-            outline = quantized(trace.outline, narrow, trace.head) if narrow else trace.outline
-            has_experts = any(call.signature.type == "_grouped_mm" for call in outline.calls)
-            self._wired[key] = _Wired(trace, Template(outline), has_experts)
-        return self._wired[key]
 
 
 def _maker(setting: Setting) -> OpMaker:
-    return OpMaker(setting.symbols, {TRACED_DTYPE: setting.compute_dtype})
+    symbols = setting.symbols | {SCALE_GROUP: SCALE_GROUPS.get(setting.dtype, 1)}
+    return OpMaker(symbols, {TRACED_DTYPE: setting.compute_dtype, TRACED_NARROW: setting.dtype})

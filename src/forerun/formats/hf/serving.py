@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from forerun.formats.hf.eager import Held, holding_idle
 from forerun.formats.hf.fusing import fuse, merge_linears
 from forerun.formats.hf.traces import Region, Trace, needed_calls
-from forerun.formats.torch.outline import Call, Meta, Outline, Source, own_signature
+from forerun.formats.torch.outline import DONE, Call, Meta, Outline, Source, own_signature
 
 _TOKENS = re.compile(r"\b(length|seq)\b")
-_DONE = Meta("float32", (0,))
 
 
 def as_served(trace: Trace, cache: Held, regions: Sequence[Region]) -> Trace:
@@ -74,8 +73,8 @@ def _cache_write(region: Region, first: Call, stored: Sequence[Source]) -> Itera
     """The new keys and values go into the stored cache, and what attention reads is a view of that."""
     inputs, metas = zip(*region.inputs, *((source.name, source.meta) for source in stored), strict=True)
     done = f"{first.name} (cache write)"
-    yield Call(done, own_signature("write_cache", metas, [_DONE]), inputs, (done,), first.layer, first.group)
+    yield Call(done, own_signature("write_cache", metas, [DONE]), inputs, (done,), first.layer, first.group)
     for number, (tensor, meta) in enumerate(region.outputs):
         source = stored[min(number, len(stored) - 1)]
-        view = own_signature("join", (source.meta, _DONE), [meta])
+        view = own_signature("join", (source.meta, DONE), [meta])
         yield Call(f"{tensor} (cached)", view, (source.name, done), (tensor,), first.layer, first.group)

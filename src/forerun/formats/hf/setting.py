@@ -10,6 +10,12 @@ from forerun.graph.workload import Bindings
 FLOATS = ("float32", "bfloat16", "float16")
 TRACED_DTYPE = "bfloat16"
 """Traces are made in this type, and serve every other, since it stands nowhere else in a model."""
+TRACED_NARROW = "int4"
+"""Likewise for weights in 8 or 4 bits."""
+SCALE_GROUP = "scale_group"
+"""The symbol for how many narrow weights of a row share a scale."""
+SCALE_GROUPS = {"int8": 2**62, "int4": 128}
+"""A whole row, and as in GPTQ and AWQ."""
 IMAGE_DIMS = ("height", "width")
 
 _MODES = ("prefill", "decode", "train")
@@ -47,12 +53,21 @@ class Setting(NamedTuple):
         return "train" if self.mode == "train" else "next" if self.dims.get("context") else "first"
 
     @property
+    def form(self) -> str:
+        """Which graph of a trace is bound."""
+        return self.engine if self.dtype in FLOATS else narrow_form(self.engine)
+
+    @property
     def symbols(self) -> dict[str, int]:
         """A trace's names for the dimensions. `length` is the first pass's, whose cache the next reads."""
         symbols = {name: size for name, size in self.dims.items() if name not in ("seq", "context")}
         if self.kind == "next":
             return symbols | {"length": self.dims["context"], "seq": self.dims["seq"]}
         return symbols | ({"length": self.dims["seq"]} if "seq" in self.dims else {})
+
+
+def narrow_form(engine: str) -> str:
+    return f"{engine}, narrow"
 
 
 def _choice(option: str, given: str | None, choices: Sequence[str]) -> str:
@@ -75,7 +90,7 @@ def settle(name: str, facts: Facts, bindings: Bindings) -> tuple[Setting, list[s
                 f"--{option} is not for hf: models; {name} has --dim {', '.join(facts.dims)}", unknown
             )
     mode, engine = _choice("mode", bindings.mode, _MODES), _choice("engine", bindings.engine, _ENGINES)
-    dtype = _choice("dtype", bindings.dtype or facts.dtype, (*FLOATS, "int8", "int4"))
+    dtype = _choice("dtype", bindings.dtype or facts.dtype, (*FLOATS, *SCALE_GROUPS))
     if mode == "decode" and not facts.generates:
         raise InputError(
             f"{name} is a {facts.architecture}, which generates no tokens; leave out --mode decode"

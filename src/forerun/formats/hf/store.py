@@ -1,4 +1,4 @@
-"""Traces on disk. A file's first line says when it holds, and each further line is one engine's trace."""
+"""Traces on disk. A file's first line says when it holds, and each further line is one of its forms."""
 
 import hashlib
 import json
@@ -7,17 +7,27 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from importlib import metadata
+from itertools import islice
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from forerun import __version__
 from forerun.errors import InputError
 from forerun.files import home, write_atomically
 from forerun.formats.hf.setting import Facts
-from forerun.formats.hf.traces import Trace
-from forerun.formats.torch.outline import Call, Meta, Outline, Signature, Source
+from forerun.formats.hf.traces import Wired
+from forerun.formats.torch.outline import Meta, Signature
+from forerun.formats.torch.template import Applied, Stored, Template
+from forerun.graph.graph import Graph
 
-VERSION = 1
+VERSION = 2
 _DAMAGE = (OSError, ValueError, LookupError, TypeError)
+# The columns of a graph.
+_LISTS = ("names", "groups", "layers", "output_names")
+_ARRAYS: dict[str, type] = {"repeats": np.int64} | dict.fromkeys(
+    ("op_index", "input_start", "input_node", "input_port", "device_index"), np.int32
+)
 
 
 class Entry(NamedTuple):
@@ -42,7 +52,7 @@ class Store:
     def __init__(self, configuration: Mapping[str, Any]) -> None:
         self._folder = home() / "hf" / "traces" / _digest([VERSION, __version__, configuration])
         self._transformers = _installed_transformers()
-        self._fresh: dict[str, Mapping[str, Trace]] = {}
+        self._loaded: dict[tuple[str, str], Wired] = {}
         self._writable = True
 
     def _headers(self, pattern: str) -> Iterator[tuple[str, Any]]:
@@ -77,45 +87,47 @@ class Store:
             return [Entry(name, h["variant"], h["guards"]) for name, h in self._headers("*.jsonl")]
         return []
 
-    def keep(self, variant: str, guards: Sequence[str], traces: Mapping[str, Trace]) -> None:
+    def keep(self, variant: str, guards: Sequence[str], forms: Mapping[str, Wired]) -> None:
         entry = Entry(f"{variant}-{_digest(guards)}.jsonl", variant, guards)
         if entry not in self.entries:
             self.entries.append(entry)
-            self._fresh[entry.name] = traces
-            header = {"variant": variant, "guards": guards, "engines": list(traces)}
-            self._write(entry.name, header, *map(_encode, traces.values()))
+            self._loaded |= {(entry.name, form): wired for form, wired in forms.items()}
+            header = {"variant": variant, "guards": guards, "forms": list(forms)}
+            self._write(entry.name, header, *map(_encode, forms.values()))
 
-    def load(self, entry: Entry, engine: str) -> Trace | None:
-        if entry.name in self._fresh:
-            return self._fresh[entry.name][engine]
-        try:
-            header, *lines = (self._folder / entry.name).read_text(encoding="utf-8").split("\n")
-            return _decode(json.loads(lines[json.loads(header)["engines"].index(engine)]))
-        except _DAMAGE:
-            self.entries.remove(entry)
-            return None
-
-
-def _encode(trace: Trace) -> list[Any]:
-    sources, calls, results = trace.outline
-    numbers = {signature: n for n, signature in enumerate(dict.fromkeys(call.signature for call in calls))}
-    rows = [(call.name, numbers[call.signature], *call[2:6]) for call in calls]
-    return [list(numbers), sources, rows, results, *trace[1:]]
+    def load(self, entry: Entry, form: str) -> Wired | None:
+        """None if its file is damaged, and then the entry is forgotten."""
+        if (entry.name, form) not in self._loaded:
+            try:
+                with (self._folder / entry.name).open(encoding="utf-8") as lines:
+                    skipped = json.loads(lines.readline())["forms"].index(form)
+                    (line,) = islice(lines, skipped, skipped + 1)
+                self._loaded[entry.name, form] = _decode(json.loads(line))
+            except _DAMAGE:
+                self.entries.remove(entry)
+                return None
+        return self._loaded[entry.name, form]
 
 
-def _decode(encoded: Any) -> Trace:
-    table, sources, rows, results, cache, gradients, head, warnings = encoded
-    signatures = list(map(_signature, table))
-    outline = Outline(
-        [Source(name, role, _meta(meta)) for name, role, meta in sources],
-        [
-            Call(name, signatures[number], tuple(inputs), tuple(outputs), layer, group)
-            for name, number, inputs, outputs, layer, group in rows
-        ],
-        tuple(results),
-    )
-    cache, gradients = ({name: _meta(meta) for name, meta in held.items()} for held in (cache, gradients))
-    return Trace(outline, cache, gradients, head, warnings)
+def _encode(wired: Wired) -> list[Any]:
+    keys, graph, *rest = wired.template
+    columns = {name: getattr(graph, name) for name in _LISTS}
+    columns |= {name: getattr(graph, name).tolist() for name in _ARRAYS}
+    return [[keys, columns, *rest], *wired[1:]]
+
+
+def _decode(encoded: Any) -> Wired:
+    (keys, columns, *rest), *holdings, warnings = encoded
+    arrays = {name: np.array(columns[name], dtype) for name, dtype in _ARRAYS.items()}
+    template = Template(list(map(_key, keys)), Graph(ops=(), **columns | arrays), *rest)
+    cache, gradients, optimizer = ({name: _meta(meta) for name, meta in held.items()} for held in holdings)
+    return Wired(template, cache, gradients, optimizer, warnings)
+
+
+def _key(encoded: Any) -> Stored | Applied:
+    if len(encoded) == len(Stored._fields):
+        return Stored(encoded[0], _meta(encoded[1]))
+    return Applied(_signature(encoded[0]), tuple(encoded[1]), *encoded[2:])
 
 
 def _meta(encoded: Any) -> Meta:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from forerun.formats.torch.outline import Call, Meta, Outline
 from forerun.formats.torch.rules import writes_in_place
 from forerun.formats.torch.sizes import evaluate
+from forerun.formats.torch.template import Template
 
 
 class Region(NamedTuple):
@@ -26,6 +27,16 @@ class Trace(NamedTuple):
     gradients: Mapping[str, Meta]
     head: Sequence[str]
     """The layer that gives the logits, whose weight is not quantised."""
+    warnings: Sequence[str]
+
+
+class Wired(NamedTuple):
+    """A trace that is ready to be bound. The mappings are by the name of a tensor."""
+
+    template: Template
+    cache: Mapping[str, Meta]
+    gradients: Mapping[str, Meta]
+    optimizer: Mapping[str, Meta]
     warnings: Sequence[str]
 
 

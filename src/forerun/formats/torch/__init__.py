@@ -1,5 +1,1 @@
 """PyTorch programs: `.pt2` files, read without torch, and exported programs and modules in memory."""
-
-from forerun.formats.torch.model import TorchModel, read
-
-__all__ = ["TorchModel", "read"]

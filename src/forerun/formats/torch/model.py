@@ -10,7 +10,7 @@ from forerun.formats.torch.control import Inliner
 from forerun.formats.torch.dimensions import Dimensions
 from forerun.formats.torch.ops import OpMaker
 from forerun.formats.torch.parse import Program, parse
-from forerun.formats.torch.template import Template
+from forerun.formats.torch.wiring import wire
 from forerun.graph.workload import Bindings, Workload
 
 
@@ -40,14 +40,14 @@ class TorchModel:
         dimensions = Dimensions(self.program, bindings)
         values = dimensions.complete()
         inliner = Inliner(bindings, values)
-        template = Template(inliner.flatten(self.program.outline))
+        template = wire(inliner.flatten(self.program.outline))
         graph = template.bind(OpMaker(values))
         for tensor in (*bindings.feeds, *bindings.fetches):
             graph.port(tensor)  # refuses a name that is not there
         return Workload(
             graph,
             feeds=tuple(dict.fromkeys((*template.feeds, *bindings.feeds))),
-            fetches=tuple(bindings.fetches) or template.fetches,
+            fetches=tuple(bindings.fetches or template.fetches),
             name=self.name,
             warnings=(*self.program.warnings, *dimensions.warnings, *inliner.warnings),
             notes=tuple(inliner.notes),

@@ -21,6 +21,10 @@ class Meta(NamedTuple):
     strides: tuple[Size, ...] = ()
 
 
+DONE = Meta("float32", (0,))
+"""An empty result, which only tells its readers that a write has ended."""
+
+
 class Signature(NamedTuple):
     """All that the cost of a call depends on."""
 

@@ -1,172 +1,55 @@
-"""A flat outline wired into a graph once, so that binding it works out its distinct ops and nothing else."""
+"""A graph whose sizes are open, so that binding it works out its distinct ops and nothing else."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
-from forerun.errors import InputError
-from forerun.formats.torch import rules
 from forerun.formats.torch.ops import OpMaker
-from forerun.formats.torch.outline import ATEN, Call, Meta, Outline, Role, Signature, layer_of, own_signature
-from forerun.graph.graph import CONTROL, Graph, check_node_count
+from forerun.formats.torch.outline import ATEN, DONE, Meta, Role, Signature
+from forerun.graph.graph import Graph
 from forerun.graph.op import Op
 from forerun.graph.work import Constant, Free, Input, Weight, Work
 
-_DONE = Meta("float32", (0,))
 
-
-class _Stored(NamedTuple):
+class Stored(NamedTuple):
     role: Role
     meta: Meta
 
 
-class _Applied(NamedTuple):
+class Applied(NamedTuple):
     signature: Signature
-    constant_inputs: frozenset[int]
+    constant_inputs: tuple[int, ...]
     reads_stored: bool
     """Nothing that it reads is computed, so it would be taken for work that is done before the run."""
     writes_stored: bool
 
 
-class Template:
-    """PyTorch folds nothing: only views of weights are worked out before the run."""
-
-    def __init__(self, outline: Outline) -> None:
-        wiring = _Wiring(outline)
-        self._keys, self._graph = list(wiring.keys), wiring.graph()
-        self.feeds = tuple(source.name for source in outline.sources if source.role == "input")
-        self.fetches = (*dict.fromkeys(outline.outputs), *(f"^{name}" for name in wiring.effects))
-        self.reuses = wiring.reuses
+class Template(NamedTuple):
+    keys: Sequence[Stored | Applied]
+    """What each of the graph's ops is made from."""
+    graph: Graph
+    """Without its ops."""
+    feeds: Sequence[str]
+    fetches: Sequence[str]
+    reuses: Mapping[str, str]
 
     def bind(self, maker: OpMaker) -> Graph:
-        ops = [
-            _stored(key, maker) if isinstance(key, _Stored) else _applied(key, maker) for key in self._keys
-        ]
-        graph = replace(self._graph, ops=ops)
-        # The tables of names take longer to make than the ops do, and are the same for every binding.
-        vars(graph).update(_positions=self._graph._positions, _named_tensors=self._graph._named_tensors)
-        return graph
-
-
-class _Wiring:
-    """Fills the columns of a graph directly, which is several times faster than a `Node` for each call."""
-
-    def __init__(self, outline: Outline) -> None:
-        check_node_count(len(outline.sources) + len(outline.calls))
-        self.keys: dict[_Stored | _Applied, int] = {}
-        self._numbers: dict[object, tuple[int, object]] = {}
-        self.effects: list[str] = []
-        self.reuses: dict[str, str] = {}
-        self._rows: list[tuple[str, int, int, str, str, int, tuple[str, ...]]] = []
-        self._edges: list[tuple[int, int]] = []
-        self._ports: dict[str, tuple[int, int]] = {}
-        self._stored = {source.name for source in outline.sources}
-        self._weights = {source.name for source in outline.sources if source.role in ("parameter", "scales")}
-        self._base: dict[str, str] = {}
-        self._last_writer: dict[str, int] = {}
-        self._kinds: dict[tuple[str, str], tuple[bool, bool]] = {}
-
-        group = {tensor: call.group for call in reversed(outline.calls) for tensor in call.inputs}
-        for name, role, meta in outline.sources:
-            layer = "" if role == "input" else layer_of(name.rpartition(".")[0])
-            self._node(name, _Stored(role, meta), (name,), group.get(name, ""), layer, 1)
-        for call in outline.calls:
-            self._add(call)
-
-    def graph(self) -> Graph:
-        if not self._rows:
-            raise InputError("the program has no tensors")
-        names, op_index, input_end, groups, layers, repeats, outputs = zip(*self._rows, strict=True)
-        if max(repeats) >= 2**63:
-            raise InputError(f"a node would run {max(repeats):,} times, which cannot be counted")
-        input_node, input_port = np.array(self._edges, np.int32).reshape(-1, 2).T.copy()
-        return Graph(
-            names=names,
-            ops=(),
-            op_index=np.array(op_index, np.int32),
-            input_start=np.array((0, *input_end), np.int32),
-            input_node=input_node,
-            input_port=input_port,
-            repeats=np.array(repeats, np.int64),
-            device_index=np.zeros(len(names), np.int32),
-            groups=groups if any(groups) else None,
-            layers=layers,
-            output_names=outputs,
+        return self.graph.with_ops(
+            [_stored(key, maker) if isinstance(key, Stored) else _applied(key, maker) for key in self.keys]
         )
 
-    def _node(
-        self,
-        name: str,
-        key: _Stored | _Applied,
-        outputs: tuple[str, ...],
-        group: str,
-        layer: str,
-        repeats: int,
-    ) -> None:
-        """Its edges are the last that were added."""
-        for port, tensor in enumerate(outputs):
-            self._ports[tensor] = len(self._rows), port
-        # Calls share their signatures, which are slow to hash. Holding the key keeps its `id` from reuse.
-        same = (id(key.signature), *key[1:]) if isinstance(key, _Applied) else key
-        if (known := self._numbers.get(same)) is None:
-            known = self._numbers[same] = self.keys.setdefault(key, len(self.keys)), key
-        op = known[0]
-        self._rows.append((name, op, len(self._edges), group, layer, repeats, outputs))
 
-    def _add(self, call: Call) -> None:
-        name, signature, inputs, outputs, layer, group, repeats, _ = call
-        if (kind := self._kinds.get(signature[:2])) is None:
-            kind = self._kinds[signature[:2]] = rules.may_view(signature), rules.writes_in_place(signature)
-        views, in_place = kind[0] and bool(inputs), kind[1] and bool(inputs) and len(outputs) == 1
-        if views and (count := len(outputs)) > 1:  # each view shares the memory of its own input
-            inputs = inputs[:1] * count
-            signature = signature._replace(operands=("self",) * count, inputs=signature.inputs[:1] * count)
-        base = self._base.get(inputs[0], inputs[0]) if views or in_place else ""
-        constant = frozenset([position for position, tensor in enumerate(inputs) if tensor in self._weights])
-        reads_stored = self._stored.issuperset(inputs)
-        key = _Applied(signature, constant, reads_stored, in_place and base in self._stored)
-
-        self._edges += [self._ports[tensor] for tensor in inputs]
-        if self._last_writer:  # what is written through one view shows in all others
-            writers = {self._last_writer.get(self._base.get(tensor, tensor)) for tensor in inputs}
-            read = {self._ports[tensor][0] for tensor in inputs}
-            self._edges += [(writer, CONTROL) for writer in writers - read if writer is not None]
-        if in_place:
-            self._last_writer[base] = len(self._rows)
-        self._node(name, key, (f"{name} (done)",) if key.writes_stored else outputs, group, layer, repeats)
-
-        if base:
-            self._base.update(dict.fromkeys(outputs, base))
-        if views and 0 in constant:
-            self._weights.update(outputs)
-            self._stored.update(outputs)
-        if key.writes_stored:
-            self._show_written(call)
-        elif in_place:
-            self.reuses[outputs[0]] = inputs[0]
-        if in_place or not outputs:
-            self.effects.append(name)
-
-    def _show_written(self, call: Call) -> None:
-        """A stored tensor has no buffer to hand on, so the result is a view that waits for the write."""
-        signature = own_signature("join", (call.signature.inputs[0], _DONE), call.signature.outputs)
-        self._edges += [self._ports[call.inputs[0]], (len(self._rows) - 1, 0)]
-        key = _Applied(signature, frozenset(), True, False)
-        self._node(f"{call.name} (result)", key, call.outputs, call.group, call.layer, 1)
-
-
-def _stored(key: _Stored, maker: OpMaker) -> Op:
+def _stored(key: Stored, maker: OpMaker) -> Op:
     spec = maker.spec(key.meta)
     works: dict[Role, Work] = {"input": Input(), "parameter": Weight(spec.size), "scales": Weight(0)}
     return Op(key.role, outputs=(spec,), work=works.get(key.role, Constant()), domain=ATEN, implicit=True)
 
 
-def _applied(key: _Applied, maker: OpMaker) -> Op:
-    op = maker.op(key.signature, key.constant_inputs)
+def _applied(key: Applied, maker: OpMaker) -> Op:
+    op = maker.op(key.signature, frozenset(key.constant_inputs))
     views_weight = isinstance(op.work, Free) and 0 in key.constant_inputs
     if key.reads_stored and not views_weight:
         op = replace(op, stateful=True)
     if key.writes_stored:
-        op = replace(op, outputs=(maker.spec(_DONE),), work=replace(op.work, moved_bytes=op.bytes))
+        op = replace(op, outputs=(maker.spec(DONE),), work=replace(op.work, moved_bytes=op.bytes))
     return op

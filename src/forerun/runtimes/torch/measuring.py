@@ -11,8 +11,8 @@ import psutil
 
 from forerun.errors import InputError
 from forerun.formats.hf import HfModel
-from forerun.formats.torch import TorchModel
 from forerun.formats.torch.live import first_line
+from forerun.formats.torch.model import TorchModel
 from forerun.graph.workload import Bindings, Workload
 from forerun.runtimes.child import Child
 from forerun.runtimes.inputs import Arrays

@@ -1,0 +1,28 @@
+"""The graphs that are kept of a trace. They are wired at once, as that takes longer than reading them."""
+
+from collections.abc import Mapping, Sequence
+
+from forerun.formats.hf.quantizing import quantized
+from forerun.formats.hf.setting import Kind, narrow_form
+from forerun.formats.hf.traces import Trace, Wired
+from forerun.formats.torch.outline import Outline
+from forerun.formats.torch.wiring import wire
+
+_PER_LENGTH = "its plain PyTorch code loops over tokens or chunks, so each length needs a trace of its own"
+
+
+def forms_of(kind: Kind, guards: Sequence[str], traces: Mapping[str, Trace]) -> dict[str, Wired]:
+    """By `Setting.form`, from the trace of each engine."""
+    per_length = any(guard.startswith("Eq(length,") and guard != "Eq(length, 1)" for guard in guards)
+
+    def wired(trace: Trace, outline: Outline) -> Wired:
+        moments = {source.name: source.meta for source in outline.sources if source.role == "optimizer"}
+        warnings = [*trace.warnings, *[_PER_LENGTH] * per_length]
+        return Wired(wire(outline), trace.cache, trace.gradients, moments, warnings)
+
+    forms = {}
+    for engine, trace in traces.items():
+        forms[engine] = wired(trace, trace.outline)
+        if kind != "train":
+            forms[narrow_form(engine)] = wired(trace, quantized(trace.outline, trace.head))
+    return forms
