@@ -12,8 +12,6 @@ from forerun.cli import options
 from forerun.cli.limits import Limits
 from forerun.cli.output import check_destination
 from forerun.cli.results import Outputs, Report, print_result, write_report
-from forerun.errors import InputError
-from forerun.units import parse_time_ns
 
 if TYPE_CHECKING:
     from forerun.api.measuring import MeasureOptions
@@ -33,23 +31,15 @@ class Running:
     allow_pickle: Annotated[
         bool, Option("--allow-pickle", help="Trust a .pt2 file: loading it can run code hidden in it.")
     ] = False
-    steps: Annotated[
-        int | None, Option(min=1, metavar="N", help="Timed runs. Default: two seconds of them, at least 5.")
-    ] = None
-    inputs: Annotated[
-        Path | None, Option(metavar="FILE.npz", help="Arrays by input name. The rest are made up.")
-    ] = None
-    timeout: Annotated[
-        str, Option(metavar="SECONDS", help="The time limit for each of timing, profiling and weighing.")
-    ] = "600"
+    steps: options.Steps = None
+    inputs: options.Inputs = None
+    timeout: options.Timeout = options.DEFAULT_TIMEOUT
 
     @contextmanager
     def options(self, binding: options.Binding) -> Iterator["MeasureOptions"]:
         """While they are in use, a terminal shows what is being done."""
         from rich.console import Console
 
-        if not (timeout_ns := parse_time_ns(self.timeout)):
-            raise InputError("--timeout must be above 0")
         with Console(stderr=True).status("reading") as status:
             yield {
                 **binding.options(),
@@ -58,7 +48,7 @@ class Running:
                 "allow_pickle": self.allow_pickle,
                 "steps": self.steps,
                 "inputs": self.inputs,
-                "timeout_s": timeout_ns / 1e9,
+                "timeout_s": options.seconds("--timeout", self.timeout),
                 "on_progress": status.update,
             }
 

@@ -5,11 +5,13 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass
 from functools import wraps
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
 from forerun.errors import InputError
+from forerun.units import parse_time_ns
 
 if TYPE_CHECKING:
     from forerun.api.loading import LoadOptions
@@ -64,6 +66,20 @@ LearnShapes = Annotated[
     bool, Option("--learn-shapes", help="Run the model once here, to learn the shapes that depend on data.")
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON document, and nothing else.")]
+Steps = Annotated[int | None, Option(min=1, metavar="N", help="Timed runs. Default: two seconds of them.")]
+Inputs = Annotated[
+    Path | None, Option(metavar="FILE.npz", help="Arrays by input name. The rest are made up.")
+]
+Timeout = Annotated[
+    str, Option(metavar="SECONDS", help="The time limit for each phase, such as loading or timing.")
+]
+DEFAULT_TIMEOUT = "600"
+
+
+def seconds(flag: str, text: str) -> float:
+    if not (time_ns := parse_time_ns(text)):
+        raise InputError(f"{flag} must be above 0")
+    return time_ns / 1e9
 
 
 @dataclass(frozen=True)
