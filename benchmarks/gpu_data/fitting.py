@@ -62,7 +62,7 @@ def fit(sample):
 def ratios(sample, fits):
     """Predicted over measured. If `fits` lacks the sample's device, it borrows as forerun does."""
     return (
-        blended_ns(sample.kernel, chip(sample), weighted_fits(sample.device, fits))
+        blended_ns(sample.kernel, chip(sample), weighted_fits(sample.device, fits, sample.dtype))
         / sample.rows.ns.to_numpy()
     )
 

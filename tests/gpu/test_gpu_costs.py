@@ -135,3 +135,10 @@ def test_a_product_by_packed_weights_was_not_measured():
     x, w = TensorSpec((1, 4096), "float16"), TensorSpec((4096, 4096), "int4")
     op = forerun.Op("MatMulNBits", (x, w), (x,), work.MatrixProduct(1, 4096, 4096, dtype="float16"))
     assert GpuCosts().price(op, entries()["h100-sxm"].device).basis == "borrowed"
+
+
+@pytest.mark.parametrize(("device", "tflops"), [("h100-sxm", 51.0), ("a40", 18.9), ("rtx-4090", 47.6)])
+def test_float32_on_doubled_lanes_is_near_the_published_cublas_rate(device, tflops):
+    """The borrowed share was scaled to such rates, so this guards a new fit against drifting from them."""
+    prediction = forerun.predict(product(4096, 4096, 4096, TensorProto.FLOAT), device)
+    assert prediction.matrix_flops / prediction.latency_ns / 1000 == pytest.approx(tflops, rel=0.15)

@@ -158,7 +158,9 @@ def _near_a_measured_card(device: Device) -> bool:
 @lru_cache(maxsize=1 << 14)
 def _kernel_ns(device: str, kernel: Kernel, chip: Chip) -> float:
     sizes = kernel.sizes._replace(bytes=kernel.sizes.bytes / kernel.repeats)
-    time_ns = blended_ns(sizes, chip, weighted_fits(device, fits()["kernels"][kernel.kernel_class]["fits"]))
+    measured_in = "float16" if kernel.kernel_class == NARROW else "float32"
+    known = fits()["kernels"][kernel.kernel_class]["fits"]
+    time_ns = blended_ns(sizes, chip, weighted_fits(device, known, measured_in))
     forest = corrections.stored_forest(device) if kernel.kernel_class == NARROW and kernel.measured else None
     if forest and isinstance(sizes, Product):
         time_ns *= corrections.factor(forest, sizes, chip.cores)[0]

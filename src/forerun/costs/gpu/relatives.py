@@ -15,6 +15,9 @@ _NEWEST_MEASURED = 9.0
 # A base clock far below the boost clock marks a card that its power limit slows down under load.
 _AMPLE_BASE_CLOCK = 0.75
 _THROTTLING = 0.75
+# These architectures doubled the float32 lanes but not the issue slots, so loads displace multiply-adds.
+# None of the measured cards is of that kind; the factors follow the cuBLAS rates cited in docs/gpu.md.
+_FLOAT32_ISSUE_SHARE = {"8.6": 0.68, "8.9": 0.68, "9.0": 0.85, "10.0": 0.85}
 
 
 def chip_of(device: Device, dtype: str) -> Chip:
@@ -34,21 +37,45 @@ def _distance(first: Entry, second: Entry) -> float:
     return abs(generations[0] - generations[1]) + (first.memory_kind != second.memory_kind)
 
 
-def _sustained_clock(entry: Entry) -> float:
+def _sustained(entry: Entry, dtype: str) -> float:
+    """The share of its datasheet rate that its power limit and its issue slots leave to a card."""
     base, boost = entry.base_frequency, entry.device.frequency
-    return float(min(base / boost / _AMPLE_BASE_CLOCK, 1) ** _THROTTLING) if base and boost else 1.0
+    clock = min(base / boost / _AMPLE_BASE_CLOCK, 1) ** _THROTTLING if base and boost else 1
+    issue = _FLOAT32_ISSUE_SHARE.get(entry.device.architecture or "", 1) if dtype == "float32" else 1
+    return float(clock * issue)
 
 
-def weighted_fits(name: str, fits: Mapping[str, Parameters]) -> list[tuple[float, Parameters]]:
-    """A device's own fit, or else all the others', the nearest weighing most. The weights add up to 1."""
+def _flops_per_cycle(entry: Entry, dtype: str) -> float | None:
+    device = entry.device
+    if not (device.architecture and device.cores and device.frequency):
+        return None
+    return device.flops[dtype] / device.cores / device.frequency
+
+
+def _product_fit_for(entry: Entry, other: Entry, fit: Parameters, dtype: str) -> Parameters:
+    """What a relative's fit becomes under this card's power limit and with its cores."""
+    share = fit["compute_share"] * _sustained(entry, dtype) / _sustained(other, dtype)
+    # Every generation feeds a core 128 bytes a cycle, so the faster it multiplies, the more small tiles cost.
+    own, others = _flops_per_cycle(entry, dtype), _flops_per_cycle(other, dtype)
+    return {
+        **fit,
+        "compute_share": min(share, max(fit["compute_share"], 1)),
+        "small_tile_cost": fit["small_tile_cost"] * (own / others if own and others else 1),
+    }
+
+
+def weighted_fits(name: str, fits: Mapping[str, Parameters], dtype: str) -> list[tuple[float, Parameters]]:
+    """A device's own fit, or else all the others', the nearest weighing most. The weights add up to 1.
+
+    `dtype` is the type that the fits were measured in.
+    """
     if name in fits:
         return [(1.0, fits[name])]
     entry, borrowed = entries()[name], []
     for relative, fit in fits.items():
         other = entries()[relative]
         if "compute_share" in fit:
-            share = fit["compute_share"] * _sustained_clock(entry) / _sustained_clock(other)
-            fit = {**fit, "compute_share": min(share, max(fit["compute_share"], 1))}
+            fit = _product_fit_for(entry, other, fit, dtype)
         borrowed.append((1 / (0.5 + _distance(entry, other)) ** 2, fit))
     total = sum(weight for weight, _ in borrowed)
     return [(weight / total, fit) for weight, fit in borrowed]
