@@ -203,6 +203,11 @@ class Prediction(Displayable):
         }
 
 
+def outcome_of(prediction: Prediction) -> Outcome:
+    """The arrays behind a prediction, for forerun's own packages."""
+    return prediction._outcome
+
+
 def quick_answer(prediction: Prediction) -> LanguageAnswer | None:
     """`prediction.language_model` without the searches for the largest sizes."""
     return prediction._answers.at_this_size() if prediction._answers else None
