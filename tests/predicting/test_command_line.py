@@ -172,3 +172,9 @@ def test_every_public_name_imports():
         "Cluster",
         "Costs",
     } <= set(forerun.__all__)
+
+
+@pytest.mark.parametrize(("flag", "meant"), [("--batch_size", "--dim batch=N"), ("--gpu", "--on TARGET")])
+def test_a_flag_of_other_tools_is_translated(cli, flag, meant):
+    result = cli("predict", RESNET, flag, "4")
+    assert (result.status, result.err) == (2, f"error: there is no {flag}; write {meant}\n")

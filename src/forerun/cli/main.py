@@ -15,6 +15,13 @@ from forerun.cli.options import spliced
 from forerun.cli.output import say
 from forerun.errors import InputError
 
+_FLAGS_OF_OTHER_TOOLS = {
+    **dict.fromkeys(("batch", "batch-size"), "--dim batch=N"),
+    **dict.fromkeys(("seq", "seq-len", "sequence-length"), "--dim seq=N"),
+    **dict.fromkeys(("context", "context-length"), "--dim context=N"),
+    **dict.fromkeys(("device", "gpu", "target"), "--on TARGET"),
+}
+
 app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -55,6 +62,13 @@ class _ToStandardError(logging.Handler):
         say("warning" if record.levelno >= logging.WARNING else "forerun", record.getMessage())
 
 
+def _usage_fault(error: typer.TyperException) -> str:
+    typed = getattr(error, "option_name", "")
+    if meant := _FLAGS_OF_OTHER_TOOLS.get(typed.lstrip("-").replace("_", "-").lower()):
+        return f"there is no {typed}; write {meant}"
+    return " ".join(error.format_message().split())
+
+
 def run(arguments: Sequence[str]) -> int:
     """The exit status: 0 done, 1 a limit or a check failed, 2 bad input."""
     log, handler = logging.getLogger("forerun"), _ToStandardError()
@@ -65,7 +79,7 @@ def run(arguments: Sequence[str]) -> int:
     except InputError as error:
         say("error", str(error))
     except typer.TyperException as error:
-        say("error", " ".join(error.format_message().split()))
+        say("error", _usage_fault(error))
     finally:
         log.removeHandler(handler)
     return 2

@@ -1,6 +1,7 @@
 """The costs of all of a graph's ops on all of a cluster's devices."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -74,32 +75,41 @@ class Prices:
 
 
 def price_graph(graph: Graph, cluster: Cluster, model: CostModel) -> Prices:
-    prices = Prices.blank(graph, len(cluster.devices))
-    alike = _alike(cluster)
-    chosen_keys: dict[tuple[str, ...], list[str | None]] = {}
+    prices, alike = Prices.blank(graph, len(cluster.devices)), _alike(cluster)
+    given: dict[int, int | Mapping[str, int]] = {}
     for index, op in enumerate(graph.ops):
-        if not isinstance(op.work, Given):
-            for devices in alike:
-                try:
-                    costs = model.price(op, cluster.devices[devices[0]])
-                except InputError as refusal:
-                    prices.execution_ns[index, devices] = -1
-                    prices.refusals.update({(index, device): refusal for device in devices})
-                else:
-                    prices.enter(index, devices, costs)
+        if isinstance(op.work, Given):
+            given[index] = op.work.time_ns
             continue
-        given = op.work.time_ns
-        times = given.values() if isinstance(given, Mapping) else (given,)
-        if not all(0 <= time_ns < _MOST_NS for time_ns in times):
-            raise prices.out_of_range(index)
-        if isinstance(given, Mapping):
-            keys = tuple(given)
-            if keys not in chosen_keys:
-                chosen_keys[keys] = _key_by_device(keys, cluster)
-            prices.execution_ns[index] = [-1 if key is None else given[key] for key in chosen_keys[keys]]
-        else:
-            prices.execution_ns[index] = given
+        for devices in alike:
+            try:
+                costs = model.price(op, cluster.devices[devices[0]])
+            except InputError as refusal:
+                prices.execution_ns[index, devices] = -1
+                prices.refusals.update({(index, device): refusal for device in devices})
+            else:
+                prices.enter(index, devices, costs)
+    _enter_given(prices, given, cluster)
     return prices
+
+
+def _enter_given(prices: Prices, given: Mapping[int, int | Mapping[str, int]], cluster: Cluster) -> None:
+    """A task graph has an op for each node, so ops that name the same devices are entered together."""
+    tables: dict[tuple[str, ...] | None, dict[int, tuple[int, ...]]] = defaultdict(dict)
+    for op, time_ns in given.items():
+        if isinstance(time_ns, (int, float, np.number)):
+            tables[None][op] = (time_ns,)
+        else:
+            tables[tuple(time_ns)][op] = tuple(time_ns.values())
+    for keys, rows in tables.items():
+        ops, times = list(rows), np.array(list(rows.values()), object)
+        for row in np.flatnonzero(~((times >= 0) & (times < _MOST_NS)).all(axis=1))[:1].tolist():
+            raise prices.out_of_range(ops[row])
+        if keys is None:
+            prices.execution_ns[ops] = times.astype(np.int64)
+            continue
+        for device, key in enumerate(_key_by_device(keys, cluster)):
+            prices.execution_ns[ops, device] = -1 if key is None else times[:, keys.index(key)]
 
 
 def _alike(cluster: Cluster) -> list[list[int]]:
