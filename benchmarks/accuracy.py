@@ -9,7 +9,6 @@ TensorFlow graphs: its rules are applied here, and `--keras` runs it, with the r
 Exits with 1 if a target is missed.
 """
 
-import argparse
 import json
 import os
 import sys
@@ -23,6 +22,7 @@ import numpy as np
 from alternation import alternate
 from models import Entry, Size, build, entries
 from models.build import RECIPES
+from rows import benchmark_parser
 
 import forerun
 from forerun.api.calibrating import fitted
@@ -138,9 +138,8 @@ def onnx_rows(folder: Path, threads: Sequence[int], rounds: int, memory: bool) -
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = benchmark_parser(__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=Path("zoo"), metavar="DATA_DIR")
-    parser.add_argument("--json", action="store_true")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--no-memory", action="store_true")
@@ -157,11 +156,7 @@ def main() -> int:
         if arguments.keras:
             import keras_accuracy as keras
 
-            rows, chain = keras.keras_rows(arguments.keras), keras.chain_row()
-            passed &= keras.mean_error(rows, "calibrated") <= keras.MOST_MEAN_ERROR
-            print(*map(json.dumps, [*rows, chain]), sep="\n") if arguments.json else keras.print_table(
-                rows, chain
-            )
+            passed &= not keras.report(keras.keras_rows(arguments.keras), arguments.json)
     return int(not passed)
 
 

@@ -1,12 +1,12 @@
 """Time a calibration's probes and whole models in turn, so that a slow spell falls on both alike."""
 
-import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import onnxruntime
+from apart import turn_ns
 
 from forerun.runtimes.calibration.calibrator import Timings
 from forerun.runtimes.onnxruntime.probes.timing import Probes
@@ -24,16 +24,6 @@ def plain_session(path: Path, threads: int) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
 
-def turn_ns(session: onnxruntime.InferenceSession, inputs: Mapping[str, np.ndarray]) -> float:
-    """The time of a run that follows others of the same model. A long run needs none before it."""
-    times_ns: list[int] = []
-    while sum(times_ns) < _TURN_NS or (len(times_ns) < 2 and sum(times_ns) < 2 * _TURN_NS):
-        start_ns = time.perf_counter_ns()
-        session.run(None, inputs)
-        times_ns.append(time.perf_counter_ns() - start_ns)
-    return median(times_ns[len(times_ns) // 2 :])
-
-
 def alternate(runs: Sequence[Run], threads: int, rounds: int) -> tuple[Timings, np.ndarray]:
     """The probes' timings, and the models' by [round, run]."""
     probes = Probes([threads])
@@ -43,5 +33,7 @@ def alternate(runs: Sequence[Run], threads: int, rounds: int) -> tuple[Timings, 
     truth_ns = []
     for _ in range(rounds):
         probes.run()
-        truth_ns.append([turn_ns(sessions[path], inputs) for path, inputs in runs])
+        truth_ns.append(
+            [turn_ns(partial(sessions[path].run, None, inputs), _TURN_NS) for path, inputs in runs]
+        )
     return probes.timings()[threads], np.array(truth_ns)

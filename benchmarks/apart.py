@@ -2,42 +2,33 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from importlib import import_module
 from statistics import median
 
 import numpy as np
 
-from forerun.runtimes.calibration.calibrator import calibrator_named
 from forerun.runtimes.child import Child
 
-_TURN_NS = 100_000_000
 
-
-def turn_ns(run):
+def turn_ns(run, least_ns=100_000_000):
     """The time of a run that follows others of the same model. A long run needs none before it."""
     times_ns = []
-    while sum(times_ns) < _TURN_NS or (len(times_ns) < 2 and sum(times_ns) < 2 * _TURN_NS):
+    while sum(times_ns) < least_ns or (len(times_ns) < 2 and sum(times_ns) < 2 * least_ns):
         start_ns = time.perf_counter_ns()
         run()
         times_ns.append(time.perf_counter_ns() - start_ns)
     return median(times_ns[len(times_ns) // 2 :])
 
 
-def _open_probes(bench, threads):
-    return import_module(bench).Probing([threads])
-
-
 def _call(subject, method):
     return getattr(subject, method)()
 
 
-def start(stack, runtime, threads, make, subjects, environment=None):
+def start(stack, calibrator, threads, make, subjects, environment=None):
     """The probes, and for each subject the function that `make(subject, threads)` gives in a child."""
-    calibrator = calibrator_named(runtime)
     prober = stack.enter_context(Child("calibrating", environment=calibrator.environment))
     children = [stack.enter_context(Child("running a model", environment=environment)) for _ in subjects]
     with ThreadPoolExecutor(2) as pool:
-        probing = pool.submit(prober.hold, _open_probes, calibrator.bench, threads)
+        probing = pool.submit(prober.hold, calibrator.probing, [threads])
         runs = list(pool.map(lambda child, subject: child.hold(make, subject, threads), children, subjects))
     return probing.result(), runs
 

@@ -7,25 +7,25 @@ The truth is the median time of a call of the serving signature, each model in a
 turn with the passes of the calibration. Its repeatability is how far odd and even rounds differ.
 """
 
-import argparse
 import json
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import mean, median
 
+import apart
 import numpy as np
 import onnx
+from rows import benchmark_parser
 
 import forerun
 from forerun.api.calibrating import fitted
 from forerun.runtimes.calibration.calibrator import calibrator_named
 from forerun.runtimes.calibration.model import CalibratedCosts
 from forerun.runtimes.child import Child
-from forerun.runtimes.tensorflow.installed import ENVIRONMENT, PROBING_ENVIRONMENT
+from forerun.runtimes.tensorflow.installed import ENVIRONMENT
 
 APPLICATIONS = ("ResNet50", "MobileNetV2", "DenseNet121", "InceptionV3", "EfficientNetB0")
 SET_ASIDE = ("VGG16", "Xception", "MobileNetV3Large", "NASNetMobile", "ConvNeXtTiny")
@@ -33,7 +33,6 @@ SET_ASIDE = ("VGG16", "Xception", "MobileNetV3Large", "NASNetMobile", "ConvNeXtT
 METHODS = ("calibrated", "roofline", "flops_over_peak", "grappler")
 MOST_MEAN_ERROR, MOST_CHAIN_ERROR = 0.15, 0.15
 
-_TURN_NS = 100_000_000
 _CHAIN_OPS = 200
 
 
@@ -47,29 +46,23 @@ def export(folder, names):
         model.export(folder / name, input_signature=[tf.TensorSpec(shape)], verbose=False)
 
 
-class Served:
-    """A SavedModel called as its users call it, with nothing of forerun's."""
+def served(path, threads):
+    """A SavedModel's call, as its users make it, with nothing of forerun's."""
+    import tensorflow as tf
 
-    def __init__(self, path, threads):
-        import tensorflow as tf
+    tf.config.threading.set_intra_op_parallelism_threads(threads)
+    tf.config.threading.set_inter_op_parallelism_threads(1)
+    model = tf.saved_model.load(str(path))
+    inputs = {
+        name: tf.cast(tf.random.uniform([extent or 1 for extent in spec.shape]), spec.dtype)
+        for name, spec in model.signatures["serving_default"].structured_input_signature[1].items()
+    }
 
-        tf.config.threading.set_intra_op_parallelism_threads(threads)
-        tf.config.threading.set_inter_op_parallelism_threads(1)
-        self._threads, self._model = threads, tf.saved_model.load(str(path))
-        self._function = self._model.signatures["serving_default"]
-        self._inputs = {
-            name: tf.cast(tf.random.uniform([extent or 1 for extent in spec.shape]), spec.dtype)
-            for name, spec in self._function.structured_input_signature[1].items()
-        }
-        self._function(**self._inputs)
+    def call():
+        model.signatures["serving_default"](**inputs)
 
-    def turn_ns(self):
-        times_ns = []
-        while sum(times_ns) < _TURN_NS or (len(times_ns) < 2 and sum(times_ns) < 2 * _TURN_NS):
-            start_ns = time.perf_counter_ns()
-            self._function(**self._inputs)
-            times_ns.append(time.perf_counter_ns() - start_ns)
-        return median(times_ns[len(times_ns) // 2 :])
+    call()
+    return call
 
 
 def grappler_ns(data, inputs, fetches, threads):
@@ -89,30 +82,6 @@ def grappler_ns(data, inputs, fetches, threads):
     # Through the binding itself, since the Python wrapper goes on to parse a record for every node.
     virtual, job = cluster.Cluster(devices=[processor]), item.Item(meta_graph)
     return cluster.tf_cluster.TF_MeasureCosts(job.tf_item, virtual.tf_cluster, False)[1] * 1e9
-
-
-def open_probes(threads):
-    from forerun.runtimes.tensorflow.bench import Probing
-
-    return Probing([threads])
-
-
-def call(subject, method):
-    return getattr(subject, method)()
-
-
-def alternate(paths, threads, rounds):
-    """The probes' timings, and the models' by [round, model]."""
-    with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
-        prober = stack.enter_context(Child("calibrating", environment=PROBING_ENVIRONMENT))
-        children = [stack.enter_context(Child(f"running {p.name}", environment=ENVIRONMENT)) for p in paths]
-        probing = pool.submit(prober.hold, open_probes, threads)
-        models = list(pool.map(lambda child, path: child.hold(Served, path, threads), children, paths))
-        truth_ns = []
-        for _ in range(rounds):
-            probing.result().call(call, "one_pass")
-            truth_ns.append([model.call(Served.turn_ns) for model in models])
-        return probing.result().call(call, "timings"), np.array(truth_ns)
 
 
 def score(paths, threads, timings, truth_ns):
@@ -137,9 +106,7 @@ def score(paths, threads, timings, truth_ns):
                 "threads": threads,
                 "set_aside": path.name not in APPLICATIONS,
                 "true_ns": round(true_ns),
-                "repeatability": round(
-                    abs(np.median(rounds_ns[::2]) - np.median(rounds_ns[1::2])) / true_ns, 4
-                ),
+                "repeatability": apart.repeatability(rounds_ns),
                 "in_range": low_ns <= true_ns <= high_ns,
                 "guessed": round(predicted.share_by_basis.get("guess", 0), 4),
             } | {method: round(ns / true_ns - 1, 4) for method, ns in zip(METHODS, estimates_ns, strict=True)}
@@ -155,7 +122,10 @@ def keras_rows(folder, threads=1, rounds=15, only=()):
         for file in sorted(folder.glob("*/saved_model.pb"))
         if file.parent.name in only or not only
     ]
-    return list(score(paths, threads, *alternate(paths, threads, rounds)))
+    with ExitStack() as stack:
+        started = apart.start(stack, calibrator_named("tensorflow"), threads, served, paths, ENVIRONMENT)
+        timed = apart.alternate(*started, rounds)
+    return list(score(paths, threads, *timed))
 
 
 def chain_row(rounds=5):
@@ -212,10 +182,19 @@ def print_table(rows, chain):
     )
 
 
+def report(rows, as_json):
+    """Adds the chain of tiny ops. The result is an exit status."""
+    chain = chain_row()
+    if as_json:
+        print(*map(json.dumps, [*rows, chain]), sep="\n")
+    else:
+        print_table(rows, chain)
+    return int(mean_error(rows, "calibrated") > MOST_MEAN_ERROR or abs(chain["measure"]) > MOST_CHAIN_ERROR)
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = benchmark_parser(__doc__)
     parser.add_argument("folder", nargs="?", type=Path, metavar="DATA_DIR")
-    parser.add_argument("--json", action="store_true")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", nargs="+", default=())
@@ -224,12 +203,7 @@ def main():
         rows = keras_rows(
             arguments.folder or Path(spare), arguments.threads, arguments.rounds, arguments.only
         )
-    chain = chain_row()
-    if arguments.json:
-        print(*map(json.dumps, [*rows, chain]), sep="\n")
-    else:
-        print_table(rows, chain)
-    return int(mean_error(rows, "calibrated") > MOST_MEAN_ERROR or abs(chain["measure"]) > MOST_CHAIN_ERROR)
+    return report(rows, arguments.json)
 
 
 if __name__ == "__main__":

@@ -138,7 +138,7 @@ def main() -> int:
         if "pipelines" in parts:
             costs = options.calibration or folder / "calibration.json"
             if not options.calibration:
-                forerun.calibrate(threads=1, output=costs, seconds=30)
+                forerun.calibrate(threads=1, output=costs, duration=30)
             chosen = named or [entry for entry in found if entry.name in PIPELINES] or timed
             yield from pipelines(chosen, costs, folder, options.portable)
         if "orders" in parts:

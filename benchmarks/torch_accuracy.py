@@ -1,13 +1,14 @@
-"""Predicted beside true latency and peak memory of transformers models in eager PyTorch, on this CPU.
+"""Predicted beside true latency and peak memory of transformers models in eager PyTorch, on this machine.
 
-    python benchmarks/torch_accuracy.py [--json] [--threads N] [--rounds N] [--only NAME ...]
+    python benchmarks/torch_accuracy.py [--json] [--provider cuda] [--threads N] [--rounds N] [--only NAME]
 
 Weights are random. True latency is the median of a plain loop, each model in a process of its own, taken in
 turn with the passes of the calibration. True memory is every tensor that exists before a step, plus the rise
 in resident memory during it; "live" is that rise alone. It needs Linux.
+On a GPU each step waits for the device, the rise is that of torch's allocator, the batches are also 16 times
+larger, and the uncalibrated prediction is the catalogue's, if that lists the GPU.
 """
 
-import argparse
 import gc
 import json
 import sys
@@ -19,17 +20,22 @@ from typing import NamedTuple
 
 import apart
 import numpy as np
+from rows import benchmark_parser
 
 import forerun
 from forerun.api.calibrating import fitted
+from forerun.costs.gpu.model import GpuCosts
+from forerun.estimate.comparison import peak_bytes
 from forerun.runtimes.calibration.calibrator import calibrator_named
-from forerun.runtimes.calibration.model import CalibratedCosts
+from forerun.runtimes.calibration.gpu_model import calibrated_costs
 from forerun.runtimes.child import Child
 from forerun.runtimes.timing import MEMORY_ENVIRONMENT, with_growth
+from forerun.runtimes.torch.installed import device_named
 
 MOST_MEAN_ERROR, MOST_MEMORY_ERROR = 0.15, 0.10
 GROUPS = ("inference", "training", "set aside")
 """The last had no part in choosing the classes of kernel and their terms."""
+_GPU_BATCHES = 16
 
 
 class Case(NamedTuple):
@@ -66,23 +72,30 @@ CASES = {
 }
 
 
-def load(case):
+def load(case, batches=1):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(case.configuration))
-        return forerun.load(f"hf:{folder}", mode=case.mode, dims={"batch": 1, **case.dims})
+        dims = case.dims | {"batch": batches * case.dims.get("batch", 1)}
+        return forerun.load(f"hf:{folder}", mode=case.mode, dims=dims)
 
 
-def subject(workload):
-    return workload.model.configuration, workload.model.setting(workload.bindings)
+def subject(workload, device):
+    return workload.model.configuration, workload.model.setting(workload.bindings), device
 
 
 def warm_step(subject, threads):
     import torch
 
     from forerun.formats.hf.architecture import real_step
+    from forerun.runtimes.torch.devices import processor_named
 
     torch.set_num_threads(threads)
-    step = real_step(*subject)[1]
+    processor, queue = processor_named(subject[-1]), real_step(*subject)[1]
+
+    def step():
+        queue()
+        processor.wait()
+
     step(), step()
     return step
 
@@ -91,55 +104,60 @@ def weigh(subject, threads):
     """Bytes: of all tensors before a step, and the rise during it."""
     import torch
 
-    step = warm_step(subject, threads)
+    from forerun.runtimes.torch.devices import processor_named
+
+    step, processor = warm_step(subject, threads), processor_named(subject[-1])
     gc.collect()
     storages = [each.untyped_storage() for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
     held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
     del storages
-    return held, min(with_growth(step)[1] for _ in range(2))
+    return held, processor.allocator_peak(step) or min(with_growth(step)[1] for _ in range(2))
 
 
-def true_bytes(workload, threads):
+def true_bytes(subject, threads):
     with Child("weighing", environment=MEMORY_ENVIRONMENT) as child:
-        return child.call(weigh, subject(workload), threads)
+        return child.call(weigh, subject, threads)
 
 
-def score(name, workload, threads, calibration, rounds_ns, weighed):
+def score(workload, device, calibration, rounds_ns, weighed):
     """Errors are signed."""
-    predicted = forerun.predict(workload, costs=CalibratedCosts(calibration), threads=threads)
-    roofline = forerun.predict(workload, costs="roofline", threads=threads)
+    predicted = forerun.predict(workload, device, costs=calibrated_costs(calibration))
     true_ns, (low_ns, high_ns) = float(np.median(rounds_ns)), predicted.latency_range_ns or (0, 0)
-    (device,), (plain,), (held, rise) = predicted.devices.values(), roofline.devices.values(), weighed
-    errors = {
-        "calibrated": predicted.latency_ns / true_ns,
-        "roofline": roofline.latency_ns / true_ns,
-        "peak": device.peak_bytes / (held + rise),
-        "live": (device.peak_bytes - held) / rise,
-        "uncalibrated peak": plain.peak_bytes / (held + rise),
-    }
+    peak, (held, rise) = peak_bytes(predicted), weighed
+    ratios = {"calibrated": predicted.latency_ns / true_ns, "peak": peak / (held + rise)}
+    ratios["live"] = (peak - held) / rise
+    if device.flops:
+        plain = forerun.predict(workload, device, costs=GpuCosts() if calibration.gpu else "roofline")
+        ratios["uncalibrated"] = plain.latency_ns / true_ns
+        ratios["uncalibrated peak"] = peak_bytes(plain) / (held + rise)
     return {
-        "instance": name,
-        "group": CASES[name].group,
-        "threads": threads,
+        "device": calibration.gpu or calibration.processor,
         "true_ns": round(true_ns),
         "true_bytes": held + rise,
         "repeatability": apart.repeatability(rounds_ns),
         "in_range": low_ns <= true_ns <= high_ns,
         "guessed": round(predicted.share_by_basis.get("guess", 0), 4),
-        "errors": {method: round(ratio - 1, 4) for method, ratio in errors.items()},
+        "errors": {method: round(ratio - 1, 4) for method, ratio in ratios.items()},
     }
 
 
-def torch_rows(names, threads=1, rounds=11):
-    workloads = [load(CASES[name]) for name in names]
-    with ExitStack() as stack:
-        started = apart.start(stack, "torch", threads, warm_step, list(map(subject, workloads)))
-        timings, truth_ns = apart.alternate(*started, rounds)
-    calibration = fitted(calibrator_named("torch"), timings)
-    return [
-        score(name, workload, threads, calibration, rounds_ns, true_bytes(workload, threads))
-        for name, workload, rounds_ns in zip(names, workloads, truth_ns.T, strict=True)
-    ]
+def torch_rows(names, provider, threads, rounds):
+    calibrator = calibrator_named("torch", provider)
+    gpu, rows = calibrator.gpu(), []
+    device = gpu.as_device() if gpu else forerun.load_cluster(threads=threads).devices[0]
+    # On a GPU one size at a time, so that all models fit in its memory together.
+    for batches in (1, _GPU_BATCHES) if gpu else (1,):
+        workloads = [load(CASES[name], batches) for name in names]
+        subjects = [subject(workload, device_named(provider)) for workload in workloads]
+        with ExitStack() as stack:
+            started = apart.start(stack, calibrator, threads, warm_step, subjects)
+            timings, truth_ns = apart.alternate(*started, rounds)
+        calibration = fitted(calibrator, timings, gpu)
+        for name, workload, each, rounds_ns in zip(names, workloads, subjects, truth_ns.T, strict=True):
+            row = {"instance": name + f" x{batches}" * (batches > 1), "group": CASES[name].group}
+            scores = score(workload, device, calibration, rounds_ns, true_bytes(each, threads))
+            rows.append(row | {"threads": threads} | scores)
+    return rows
 
 
 def mean_error(rows, method):
@@ -148,7 +166,8 @@ def mean_error(rows, method):
 
 def print_table(rows):
     methods = list(rows[0]["errors"])
-    heading = f"{'':20}{'true ms':>9}{'true MiB':>10}{'repeats to':>12}"
+    heading = f"{'':24}{'true ms':>9}{'true MiB':>10}{'repeats to':>12}"
+    print(rows[0]["device"])
     print(heading + "".join(f"{method:>19}" for method in methods))
     for group in GROUPS:
         part = [row for row in rows if row["group"] == group]
@@ -156,7 +175,7 @@ def print_table(rows):
             truth = (
                 f"{row['true_ns'] / 1e6:9.1f}{row['true_bytes'] / 2**20:10.0f}{row['repeatability']:12.1%}"
             )
-            print(f"{row['instance']:20}{truth}" + "".join(f"{row['errors'][m]:>+19.1%}" for m in methods))
+            print(f"{row['instance']:24}{truth}" + "".join(f"{row['errors'][m]:>+19.1%}" for m in methods))
         if part:
             print(
                 f"{'mean, ' + group:{len(heading)}}"
@@ -166,13 +185,15 @@ def print_table(rows):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", action="store_true")
+    parser = benchmark_parser(__doc__)
+    parser.add_argument("--provider", default="cpu", help="cpu, cuda or cuda:N")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES), metavar="NAME")
     arguments = parser.parse_args()
-    rows = torch_rows(arguments.only, arguments.threads, arguments.rounds)
+    if arguments.rounds < 2:
+        parser.error("--rounds must be at least 2")
+    rows = torch_rows(arguments.only, arguments.provider, arguments.threads, arguments.rounds)
     if arguments.json:
         print(*map(json.dumps, rows), sep="\n")
     else:

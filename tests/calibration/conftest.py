@@ -12,7 +12,7 @@ from forerun.api.calibrating import calibrate
 def calibrated(tmp_path_factory):
     """The file of one real calibration, as short as one can be."""
     path = tmp_path_factory.mktemp("calibration") / "made.json"
-    calibrate(threads=1, output=path, seconds=1)
+    calibrate(threads=1, output=path, duration=1)
     return path
 
 

@@ -86,7 +86,10 @@ def test_an_output_file_leaves_the_default_alone(cli, home, quick, tmp_path):
         (["-o", "no/such/folder.json"], "there is no folder"),
         (["--runtime", "onnxrutime"], 'did you mean "onnxruntime"'),
         (["--threads", "100000"], "threads must be from 1 to"),
-        (["--seconds", "nan"], "seconds"),
+        (["--duration", "nan"], "a number and a unit"),
+        (["--duration", "2h"], "at most 3600 seconds"),
+        (["--provider", "cuda"], "only on the CPU"),
+        (["--runtime", "PyTorch", "--provider", "cuda", "--threads", "2"], "leave out --threads"),
     ],
 )
 def test_bad_flags_are_refused_before_the_work(cli, home, monkeypatch, flags, cause):
@@ -174,7 +177,7 @@ def test_an_unknown_size_leaves_no_range(altered):
         (lambda text: "[1, 2]", "not a calibration"),
         (lambda text: "[" * 100_000, "not a calibration"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "version 2 is not known"),
-        (lambda text: text.replace('"revision": ', '"revision": 99'), "another version of forerun"),
+        (lambda text: text.replace('"gpu": null', '"gpu": "L4"'), '"gpu" must be null'),
         (lambda text: text.replace('"call": ', '"call": -1, "x": '), "call"),
         (lambda text: text.replace('"call": ', '"call": NaN, "x": '), "call"),
         (lambda text: text.replace('"cores"', '"kores"'), '"cores" is missing'),

@@ -24,7 +24,14 @@ def timings(pace):
 
 
 def calibration(**by_threads):
-    fields = {"runtime_version": "1", "revision": 1, "processor": "", "cores": 8, "channel_block": 8}
+    fields = {
+        "runtime_version": "1",
+        "provider": "cpu",
+        "gpu": None,
+        "processor": "",
+        "cores": 8,
+        "channel_block": 8,
+    }
     threads = {int(key[1:]): value for key, value in by_threads.items()}
     return Calibration(runtime="onnxruntime", created="", threads=threads, **fields)
 

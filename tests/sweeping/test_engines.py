@@ -14,7 +14,7 @@ import pytest
 import forerun
 from forerun.api.sweeps import job, processes
 from forerun.costs.roofline import Roofline
-from forerun.runtimes.calibration.calibrator import default_path
+from forerun.runtimes.calibration.stored import default_path
 from tests.measuring.models import saved
 from tests.samples import task, task_text
 from tests.sweeping.models import CLUSTER, assert_rows_equal_predict, stack

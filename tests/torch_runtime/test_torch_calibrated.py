@@ -32,7 +32,7 @@ def pictures():
 @pytest.fixture(scope="module")
 def calibration(tmp_path_factory):
     path = tmp_path_factory.mktemp("calibration") / "torch.json"
-    forerun.calibrate("torch", threads=1, seconds=1, output=path)
+    forerun.calibrate("torch", threads=1, duration=1, output=path)
     return path
 
 
@@ -96,7 +96,7 @@ def test_a_calibration_has_a_curve_for_every_usual_op(calibration, make):
 
 
 def test_an_op_without_a_curve_is_a_guess_and_can_be_timed_alone(calibration):
-    from forerun.runtimes.torch.bench import time_alone
+    from forerun.runtimes.torch.probing import time_alone
 
     class Summing(nn.Module):
         def forward(self, x):

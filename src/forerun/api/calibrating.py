@@ -12,9 +12,12 @@ from tempfile import TemporaryFile
 from forerun.errors import InputError
 from forerun.files import about
 from forerun.hardware.local import core_count, processor_name
-from forerun.runtimes.calibration.calibrator import Calibrator, Timings, calibrator_named, default_path
+from forerun.runtimes.calibration.calibrator import Calibrator, Timings, calibrator_named
 from forerun.runtimes.calibration.file import Calibration, read_calibration
 from forerun.runtimes.calibration.fitting import fit
+from forerun.runtimes.calibration.stored import default_path
+from forerun.runtimes.gpus import Gpu
+from forerun.runtimes.names import CPU
 
 _MOST_SECONDS = 3600
 _MOST_THREADS_PER_CORE = 4
@@ -23,26 +26,31 @@ _MOST_THREADS_PER_CORE = 4
 def calibrate(
     runtime: str = "onnxruntime",
     *,
+    provider: str | None = None,
     threads: int | Sequence[int] | None = None,
     output: str | PathLike[str] | None = None,
-    seconds: float = 60,
+    duration: float = 60,
     on_progress: Callable[[float], object] | None = None,
 ) -> Calibration:
-    """Time synthetic ops on this machine, fit curves to them, and save those.
+    """Time synthetic ops on this machine for about `duration` seconds, fit curves to them, and save those.
 
-    `threads` defaults to 1 and all cores. Without `output`, the result is what `predict` uses from now on,
-    and it keeps the other thread counts of the one before. `on_progress` is told the share done, from 0 to 1.
+    `provider` is "cpu" or, for torch, "cuda" or "cuda:N". `threads` defaults to 1 and all cores.
+    Without `output`, the result is what `predict` uses from now on, and it keeps the other thread counts
+    of the one before. `on_progress` is told the share done, from 0 to 1.
     """
-    calibrator, counts = calibrator_named(runtime), _thread_counts(threads)
-    if not 0 < seconds <= _MOST_SECONDS:
-        raise InputError(f"a calibration takes from 1 to {_MOST_SECONDS} seconds, not {seconds:g}")
-    path = Path(output or default_path(calibrator.name))
+    calibrator, counts = calibrator_named(runtime, provider), _thread_counts(threads)
+    if not 0 < duration <= _MOST_SECONDS:
+        raise InputError(f"duration must be above 0 and at most {_MOST_SECONDS} seconds, not {duration:g}")
+    if threads and calibrator.provider != CPU:
+        raise InputError("one thread queues a GPU's kernels, so leave out --threads")
+    gpu = calibrator.gpu()
+    path = Path(output or default_path(calibrator.name, gpu.name if gpu else None)).expanduser()
     with about(path):  # refuse before the minute is spent
         if not output:
             path.parent.mkdir(parents=True, exist_ok=True)
         if not path.exists():
             TemporaryFile(dir=path.parent).close()
-    calibration = fitted(calibrator, calibrator.time_probes(counts, seconds, on_progress or float))
+    calibration = fitted(calibrator, calibrator.time_probes(counts, duration, on_progress or float), gpu)
     if calibration.noisy:
         noise = max(curves.noise for curves in calibration.threads.values())
         logging.getLogger("forerun").warning(
@@ -56,13 +64,14 @@ def calibrate(
     return calibration
 
 
-def fitted(calibrator: Calibrator, timings: Mapping[int, Timings]) -> Calibration:
+def fitted(calibrator: Calibrator, timings: Mapping[int, Timings], gpu: Gpu | None = None) -> Calibration:
     """From timings taken on this machine."""
     installed = calibrator.installed()
     return Calibration(
         runtime=calibrator.name,
         runtime_version=installed.version,
-        revision=calibrator.revision,
+        provider=calibrator.provider,
+        gpu=gpu.name if gpu else None,
         processor=processor_name(),
         cores=core_count(),
         channel_block=installed.channel_block,

@@ -1,17 +1,22 @@
 """`forerun.measure` and `forerun.compare`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Unpack
 
 from forerun.api.loading import LoadOptions, load
 from forerun.api.predicting import predict
 from forerun.costs.model import CostModel
+from forerun.errors import InputError
 from forerun.estimate.comparison import Comparison
 from forerun.estimate.measurement import Measurement
 from forerun.estimate.measuring import MeasuringCostEstimator
 from forerun.graph.workload import Workload
+from forerun.hardware.cluster import Device
 from forerun.hardware.targets import load_cluster
+from forerun.runtimes.calibration.stored import calibrate_command, default_path
 from forerun.runtimes.child import DEFAULT_TIMEOUT_S
+from forerun.runtimes.gpus import Gpu
 from forerun.runtimes.inputs import Given, read_inputs
 from forerun.runtimes.runtime import runtime_for
 from forerun.runtimes.shapes import with_real_shapes
@@ -25,7 +30,7 @@ class MeasureOptions(LoadOptions, total=False):
     provider: str | None
     inputs: Given
     allow_pickle: bool
-    timeout_s: float | None
+    timeout: float | None
     on_progress: Callable[[str], object] | None
 
 
@@ -44,14 +49,27 @@ def compare(
     threads: int | None = None,
     **options: Unpack[MeasureOptions],
 ) -> Comparison:
-    """Predict `model` on this machine, measure it, and set the two side by side."""
+    """Predict `model` on this machine, or the GPU of `provider`, measure it, and set the two side by side."""
     workload, running = _loaded(model, options)
-    timeout_s = running.get("timeout_s", DEFAULT_TIMEOUT_S)
+    timeout_s = running.get("timeout", DEFAULT_TIMEOUT_S)
+    gpu = runtime_for(workload).gpu(running.get("provider"))
+    on = _predictable(gpu, workload, costs) if gpu else None
     # Both sides must be about the same sizes, or a miss says nothing of the costs.
     allow_pickle = running.get("allow_pickle", False)
     known = with_real_shapes(workload, running["inputs"], timeout_s=timeout_s, allow_pickle=allow_pickle)
-    predicted = predict(known, costs=costs, probe=probe, threads=threads)
+    predicted = predict(known, on, costs=costs, probe=probe, threads=None if gpu else threads)
     return Comparison(predicted, _measure(workload, running, threads, 0))
+
+
+def _predictable(gpu: Gpu, workload: Workload, costs: str | CostModel) -> Device:
+    """Of a GPU that the catalogue lacks, nothing is known but its calibration."""
+    device, runtime = gpu.as_device(), runtime_for(workload).name
+    if device.like or costs not in ("auto", "calibrated"):
+        return device
+    if not (path := default_path(runtime, gpu.name)).exists():
+        command = calibrate_command(runtime, "cuda")
+        raise InputError(f"{gpu.name} is neither in the catalogue nor calibrated; run `{command}`")
+    return replace(device, calibration=path)
 
 
 def _loaded(model: object, options: MeasureOptions) -> tuple[Workload, dict[str, Any]]:

@@ -15,14 +15,15 @@ from forerun.cli.output import check_destination, print_json, say
 
 def calibrate(
     *,
-    runtime: Annotated[str, Option(metavar="NAME", help="The runtime to calibrate.")] = "onnxruntime",
+    runtime: Annotated[str, Option(metavar="NAME", help="onnxruntime, tensorflow or torch.")] = "onnxruntime",
+    provider: Annotated[str, Option(metavar="NAME", help="cpu or, for torch, cuda or cuda:N.")] = "cpu",
     threads: Annotated[
         list[int] | None,
         Option(min=1, metavar="N", help="Threads for each op. Repeatable. Default: 1, and all cores."),
     ] = None,
-    seconds: Annotated[
-        float, Option(min=1, metavar="N", help="About how long to take. Longer is steadier.")
-    ] = 60,
+    duration: Annotated[
+        str, Option(metavar="SECONDS", help="About how long to take, such as 90 or 2min. Longer is steadier.")
+    ] = "60",
     output: Annotated[
         Path | None,
         Option("-o", "--output", metavar="FILE", help="Write it here, and not where predict looks."),
@@ -32,12 +33,15 @@ def calibrate(
     """Time synthetic ops for a minute, so that predictions fit this machine."""
     from forerun.api.calibrating import calibrate
     from forerun.report.terminal import literal, show, table
-    from forerun.runtimes.calibration.calibrator import default_path
+    from forerun.runtimes.calibration.stored import default_path, how_to_name
 
+    seconds = options.seconds("--duration", duration)
     check_destination(output)
     with _progress() as advance:
-        made = calibrate(runtime, threads=threads, output=output, seconds=seconds, on_progress=advance)
-    path = output or default_path(made.runtime)
+        made = calibrate(
+            runtime, provider=provider, threads=threads, output=output, duration=seconds, on_progress=advance
+        )
+    path = output or default_path(made.runtime, made.gpu)
     if as_json:
         print_json({"schema": 1, "path": str(path), "noisy": made.noisy, **made.to_dict()})
         return
@@ -52,8 +56,11 @@ def calibrate(
         for count, fit in made.threads.items()
     ]
     use = "Give it to predict with --costs." if output else "From now on, predict uses it."
+    if made.gpu:
+        use = f"Now {how_to_name(made.gpu)}{', and give it with --costs' * bool(output)}."
+    where = made.gpu or f"{made.processor}, {made.cores} cores"
     show(
-        literal(f"{made.runtime} {made.runtime_version} on {made.processor}, {made.cores} cores"),
+        literal(f"{made.runtime} {made.runtime_version} on {where}"),
         table(("threads", "kernel classes", "probes", "median miss", "noise"), rows, left=()),
         literal(f"Saved as {path}"),
         literal(use),

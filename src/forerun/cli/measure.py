@@ -48,7 +48,7 @@ class Running:
                 "allow_pickle": self.allow_pickle,
                 "steps": self.steps,
                 "inputs": self.inputs,
-                "timeout_s": options.seconds("--timeout", self.timeout),
+                "timeout": options.seconds("--timeout", self.timeout),
                 "on_progress": status.update,
             }
 
@@ -91,7 +91,7 @@ def compare(
     as_json: options.Json = False,
     report: Report = None,
 ) -> None:
-    """Set the prediction for this machine beside a measurement, largest misses first."""
+    """Set the prediction for this machine, or its GPU, beside a measurement, largest misses first."""
     from forerun.api.measuring import compare
     from forerun.report.comparison import comparison_summary
 

@@ -5,6 +5,7 @@ import re
 from importlib.metadata import entry_points
 from os import PathLike
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from forerun.costs.gpu.model import GpuCosts
 from forerun.costs.model import CostModel
@@ -15,7 +16,11 @@ from forerun.files import about
 from forerun.graph.workload import Workload
 from forerun.hardware.cluster import Cluster, Device
 from forerun.hardware.local import LOCAL
-from forerun.runtimes.calibration.calibrator import default_path, runtime_of
+from forerun.runtimes.calibration.stored import calibrate_command, own_calibration
+from forerun.runtimes.names import runtime_named, runtime_of
+
+if TYPE_CHECKING:
+    from forerun.runtimes.calibration.model import CalibratedCosts
 
 GRAPPLER_COSTS = ("grappler", "grappler-2018")
 _OWN = ("auto", "calibrated", "roofline")
@@ -69,7 +74,7 @@ class _Choice:
     def __init__(self, workload: Workload, cluster: Cluster, probe: bool) -> None:
         self._workload, self._cluster, self._probe = workload, cluster, probe
         self._runtime = runtime_of(workload)
-        self._calibrations: dict[Path, CostModel] = {}
+        self._calibrations: dict[Path, CalibratedCosts] = {}
         self._roofline, self._gpu = Roofline(), GpuCosts()
 
     def best(self, *, insist: bool) -> CostModel:
@@ -79,26 +84,28 @@ class _Choice:
         return by_device(self._cluster, models)
 
     def from_file(self, path: Path) -> CostModel:
-        """It serves every CPU."""
+        """It serves every CPU, or every GPU like its own."""
         model, devices = self._read(path), self._cluster.devices
-        is_cpu = [device.kind.casefold() in ("cpu", "") for device in devices]
-        if not any(is_cpu):
-            raise InputError(f"{path} is a calibration of a CPU, and {devices[0].name} is none")
-        models = [model if cpu else self._uncalibrated(d) for d, cpu in zip(devices, is_cpu, strict=True)]
+        if all(map(model.refusal, devices)):
+            raise InputError(f"{path} {model.refusal(devices[0])}")
+        models = [self._uncalibrated(device) if model.refusal(device) else model for device in devices]
         return by_device(self._cluster, models)
 
     def _uncalibrated(self, device: Device) -> CostModel:
         if GpuCosts.serves(device):
             return self._gpu
         if device.like == LOCAL and self._runtime:
-            self._roofline.caveat = f"{Roofline.caveat}. `{self._command}` fits this machine in a minute"
+            command = calibrate_command(self._runtime)
+            self._roofline.caveat = f"{Roofline.caveat}. `{command}` fits this machine in a minute"
         return self._roofline
 
     def _own(self, device: Device, insist: bool) -> CostModel | None:
         """The calibration that a cluster file names, or else this machine's."""
         if self._runtime and device.calibration:
-            return self._read(device.calibration)
-        if not self._runtime or device.like != LOCAL or not (path := default_path(self._runtime)).exists():
+            if refusal := (model := self._read(device.calibration)).refusal(device):
+                raise InputError(f"{device.calibration} {refusal}")
+            return model
+        if not (path := own_calibration(self._workload, device)):
             return None
         try:
             return self._read(path, chosen=False)
@@ -108,26 +115,24 @@ class _Choice:
             logging.getLogger("forerun").warning("%s; going without it", error)
             return None
 
-    def _read(self, path: Path, *, chosen: bool = True) -> CostModel:
-        from forerun.runtimes.calibration.model import CalibratedCosts
+    def _read(self, path: Path, *, chosen: bool = True) -> "CalibratedCosts":
+        from forerun.runtimes.calibration.file import read_calibration
+        from forerun.runtimes.calibration.gpu_model import calibrated_costs
 
         if path not in self._calibrations:
-            model = CalibratedCosts.from_file(path, chosen=chosen, probe=self._probe)
-            if (runtime := model.calibration.runtime) != self._runtime:
-                raise InputError(
-                    f"{path} is a calibration of {runtime}, which does not run {self._workload.name}"
-                )
-            self._calibrations[path] = model
+            calibration = read_calibration(path)
+            with about(path):
+                if (runtime := runtime_named(calibration.runtime)) != self._runtime:
+                    raise InputError(
+                        f"it is a calibration of {runtime}, which does not run {self._workload.name}"
+                    )
+                self._calibrations[path] = calibrated_costs(calibration, chosen=chosen, probe=self._probe)
         return self._calibrations[path]
-
-    @property
-    def _command(self) -> str:
-        return "forerun calibrate" + ("" if self._runtime == "onnxruntime" else f" --runtime {self._runtime}")
 
     def _why_uncalibrated(self) -> str:
         devices = self._cluster.devices
         if not self._runtime:
             return f"no runtime that can be calibrated runs {self._workload.name}"
         if any(device.like == LOCAL for device in devices):
-            return f"this machine is not calibrated yet; run `{self._command}`"
+            return f"this machine is not calibrated yet; run `{calibrate_command(self._runtime)}`"
         return f"{devices[0].name} has no calibration; name one with --costs FILE, or in a cluster file"

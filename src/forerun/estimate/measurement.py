@@ -81,9 +81,9 @@ class Measurement(Prediction):
         }
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write a profile, for `--costs`."""
+        """Write a profile, for `--costs` and `diff`."""
         peak_bytes = next(iter(self.devices.values())).peak_bytes if self.memory_measured else None
-        self._profile.model_copy(update={"peak_bytes": peak_bytes}).save(Path(path))
+        self._profile.model_copy(update={"peak_bytes": peak_bytes, "result": self.to_dict()}).save(Path(path))
 
     def to_dict(self) -> dict[str, Any]:
         own = {key: plain(getattr(self, key)) for key in _KEYS}

@@ -20,7 +20,7 @@ from forerun.graph.workload import Bindings, Workload
 from forerun.hardware.cluster import Cluster, Device
 from forerun.hardware.local import LOCAL, core_count, processor_name
 from forerun.runtimes import timing
-from forerun.runtimes.child import DEFAULT_TIMEOUT_S, Child
+from forerun.runtimes.child import DEFAULT_TIMEOUT_S, Child, check_timeout
 from forerun.runtimes.inputs import Arrays, Given, make_inputs, read_inputs
 from forerun.runtimes.runtime import Kernel, Setup, runtime_for
 from forerun.runtimes.shapes import check_room, depends_on_data, with_observed
@@ -43,7 +43,7 @@ class _Runs(NamedTuple):
 
 
 class MeasuringCostEstimator(CostEstimator):
-    """Runs each graph on this machine, in child processes that each have `timeout_s` seconds.
+    """Runs each graph on this machine, in child processes that each have `timeout` seconds.
 
     After a warm-up come `steps` timed runs (None: about two seconds of them), one after another or, with a
     `concurrency`, on that many threads. `inputs` is a mapping or an .npz file; the rest are made up.
@@ -59,19 +59,20 @@ class MeasuringCostEstimator(CostEstimator):
         provider: str | None = None,
         inputs: Given = None,
         allow_pickle: bool = False,
-        timeout_s: float | None = DEFAULT_TIMEOUT_S,
+        timeout: float | None = DEFAULT_TIMEOUT_S,
         on_progress: Callable[[str], object] | None = None,
     ) -> None:
         if steps is not None and not 1 <= steps <= MAX_STEPS:
             raise InputError(f"steps must be from 1 to {MAX_STEPS:,}, not {steps}")
         if not 0 <= concurrency <= MAX_THREADS:
             raise InputError(f"concurrency must be from 0 to {MAX_THREADS:,}, not {concurrency}")
+        check_timeout(timeout)
         self._device = _this_machine(cluster, provider)
         threads = self._device.threads or core_count()
         self._setup = Setup(threads, self._device.slots, provider, concurrency, allow_pickle)
         if self._setup.threads > MAX_THREADS:
             raise InputError(f"threads must be at most {MAX_THREADS:,}, not {self._setup.threads}")
-        self._steps, self._concurrency, self._timeout_s = steps, concurrency, timeout_s
+        self._steps, self._concurrency, self._timeout_s = steps, concurrency, timeout
         self._runtime_name, self._stated = runtime, read_inputs(inputs)
         self._tell = on_progress or (lambda stage: None)
 
@@ -121,7 +122,8 @@ class MeasuringCostEstimator(CostEstimator):
         latency_ns = int(robust_mean(samples_ns))
         times = node_times(as_run.cut().graph, runs.kernels, latency_ns)
         costs = TimedNodes(dict.fromkeys(as_run.graph.names, 0) | times.by_node, _in_run_order(as_run, times))
-        priced = Priced.of(workload, Cluster([replace(self._device, slots=1)]), costs)
+        device = timed.gpu.as_device() if timed.gpu else replace(self._device, slots=1)
+        priced = Priced.of(workload, Cluster([device]), costs)
         placement = np.zeros(len(priced.cut.graph), np.int32)
         timeline = simulate(priced.program, placement[priced.program.nodes])
         simulated = priced.prediction(timeline, placement, "in-order")
@@ -136,7 +138,7 @@ class MeasuringCostEstimator(CostEstimator):
                 runtime=self._runtime.name,
                 runtime_version=timed.version,
                 provider=timed.provider,
-                processor=processor_name(),
+                processor=timed.gpu.name if timed.gpu else processor_name(),
                 threads=self._setup.threads,
                 concurrency=self._concurrency,
             ),
@@ -231,5 +233,5 @@ def _notes(profile: Profile, runs: _Runs, times: NodeTimes) -> list[str]:
         "their times are scaled to the latency"
     )
     if runs.live_bytes is None:
-        notes.append("memory is simulated: it can be measured only on a CPU, under Linux")
+        notes.append("memory is simulated: it is measured only on a CPU under Linux, or by torch on a GPU")
     return notes

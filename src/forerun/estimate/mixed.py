@@ -1,12 +1,11 @@
 """A cost model for a cluster whose devices each have their own."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from forerun.costs.model import CostModel, Costs
-from forerun.graph.graph import Graph
 from forerun.graph.op import Op
 from forerun.graph.work import Free
 from forerun.graph.workload import Workload
@@ -23,12 +22,9 @@ class _Mixed(CostModel):
         self._of, self._models = by_device_name, list(dict.fromkeys(by_device_name.values()))
         self.name = " and ".join(dict.fromkeys(model.name for model in self._models))
 
-    def _with_each(self, change: Callable[[CostModel], CostModel]) -> CostModel:
-        changed = {model: change(model) for model in self._models}
-        return _Mixed({name: changed[model] for name, model in self._of.items()})
-
     def for_one_workload(self) -> CostModel:
-        return self._with_each(lambda model: model.for_one_workload())
+        copies = {model: model.for_one_workload() for model in self._models}
+        return _Mixed({name: copies[model] for name, model in self._of.items()})
 
     def as_run(self, workload: Workload, cluster: Cluster) -> Workload:
         """One graph serves all devices: that of the model whose devices are given the most work."""
@@ -46,8 +42,8 @@ class _Mixed(CostModel):
         warnings = tuple(dict.fromkeys(warning for run in runs.values() for warning in run.warnings))
         return replace(runs[max(load, key=load.__getitem__)], warnings=warnings)
 
-    def on_other_devices(self, graph: Graph, cluster: Cluster) -> CostModel:
-        return self._with_each(lambda model: model.on_other_devices(graph, cluster))
+    def host_ns(self, op: Op, device: Device) -> int:
+        return self._of[device.name].host_ns(op, device)
 
     def price(self, op: Op, device: Device) -> Costs:
         return self._of[device.name].price(op, device)

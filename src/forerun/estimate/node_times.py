@@ -2,8 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from statistics import median
+from typing import Self
 
 from forerun.costs.model import CostModel, Costs
 from forerun.costs.roofline import Roofline
@@ -83,9 +85,12 @@ class TimedNodes(CostModel):
         self._time_ns, self._rewritten = time_ns, rewritten
         self._by_op: dict[Op, int] = {}
 
+    def for_one_workload(self) -> Self:
+        return copy(self)
+
     def as_run(self, workload: Workload, cluster: Cluster) -> Workload:
         """Equal ops take different times, so each node gets an op of its own."""
-        workload = self._rewritten or workload
+        workload, self._by_op = self._rewritten or workload, {}
         return workload.with_graph(graph_of(map(self._own, workload.graph)))
 
     def _own(self, node: Node) -> Node:

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -15,11 +15,14 @@ from forerun.graph.work import Free, Input
 from forerun.graph.workload import Bindings, Workload
 from forerun.hardware.cluster import Cluster
 from forerun.hardware.local import LOCAL, processor_name
+from forerun.runtimes.gpus import short_name
+from forerun.runtimes.names import CPU, plain_provider
 from forerun.runtimes.shapes import with_observed
 from forerun.units import format_bytes
 from forerun.validation import read_stored
 
 _MOST_BYTES = 1 << 30
+_ON_CPU = (CPU, "dnnl", "xnnpack", "openvino")
 
 _Amount = Annotated[int, Field(ge=0, lt=2**62)]
 
@@ -38,8 +41,13 @@ class Conditions(BaseModel):
     runtime_version: str
     provider: str
     processor: str
+    """The GPU, if the runtime names one."""
     threads: _Amount
     concurrency: _Amount
+
+    @property
+    def on_cpu(self) -> bool:
+        return plain_provider(self.provider) in _ON_CPU
 
     def __str__(self) -> str:
         provider = self.provider.removesuffix("ExecutionProvider")
@@ -63,6 +71,8 @@ class Profile(BaseModel):
     branches: dict[str, bool]
     trips: dict[str, _Amount]
     nodes: dict[str, ProfiledNode]
+    result: dict[str, Any] | None = None
+    """What `--json` prints, for `diff`."""
 
     def save(self, path: Path) -> None:
         write_atomically(path, self.model_dump_json() + "\n")
@@ -132,10 +142,10 @@ class ProfileCosts(TimedNodes):
     def as_run(self, workload: Workload, cluster: Cluster) -> Workload:
         workload, profile = self.settle(workload), self._profile
         for device in cluster.devices:
-            if device.like and device.kind == "gpu" and profile.conditions.provider.startswith("CPU"):
+            if device.like and (device.kind == "cpu") != (ran_on_cpu := profile.conditions.on_cpu):
                 raise InputError(
-                    f"{self._file_name} was measured on a CPU, which says nothing of {device.like}; "
-                    "measure there, or leave out --costs"
+                    f"{self._file_name} was measured on a {'CPU' if ran_on_cpu else 'GPU'}, which says "
+                    f"nothing of {device.like}; measure there, or change --on or --costs"
                 )
         graph = workload.cut().graph
         strangers = self._refuse_another_model(workload, graph, sizes=True)
@@ -172,8 +182,9 @@ class ProfileCosts(TimedNodes):
     def _mismatches(self, cluster: Cluster) -> list[str]:
         name, conditions = self._file_name, self._profile.conditions
         warnings = [f"{name} was measured on a noisy machine"] * self._profile.noisy
+        is_here = conditions.processor == processor_name()
         for device in cluster.devices:
-            if device.like not in (None, LOCAL) or (device.like and conditions.processor != processor_name()):
+            if device.like not in (None, LOCAL if is_here else short_name(conditions.processor)):
                 warnings.append(f"the times are those of {conditions.processor}, not of {device.like}")
             elif device.threads not in (None, conditions.threads):
                 warnings.append(

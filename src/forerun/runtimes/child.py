@@ -24,7 +24,7 @@ from forerun.errors import InputError
 from forerun.runtimes import worker
 from forerun.runtimes.worker import progress, scratch_folder
 
-__all__ = ["DEFAULT_TIMEOUT_S", "Child", "Held", "RunError", "progress", "scratch_folder"]
+__all__ = ["DEFAULT_TIMEOUT_S", "Child", "Held", "RunError", "check_timeout", "progress", "scratch_folder"]
 
 DEFAULT_TIMEOUT_S = 600.0
 
@@ -38,6 +38,11 @@ _R = TypeVar("_R")
 
 class RunError(InputError):
     """The runtime failed, crashed, ran out of memory or did not finish in time."""
+
+
+def check_timeout(seconds: float | None) -> None:
+    if seconds is not None and not seconds > 0:
+        raise InputError(f"the timeout must be above 0 seconds, not {seconds:g}")
 
 
 class Child:
@@ -54,8 +59,7 @@ class Child:
         environment: Mapping[str, str] | None = None,
         on_progress: Callable[[Any], object] | None = None,
     ) -> None:
-        if timeout_s is not None and not timeout_s > 0:
-            raise InputError(f"the time limit must be above 0 seconds, not {timeout_s:g}")
+        check_timeout(timeout_s)
         self.what, self.timeout_s, self.on_progress = what, timeout_s, on_progress
         self._environment = {**os.environ, **(environment or {})}
         self._messages: SimpleQueue[tuple[str, Any]] = SimpleQueue()

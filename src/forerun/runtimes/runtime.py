@@ -7,14 +7,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
 
-from forerun.errors import InputError, suggest
-from forerun.graph.op import ONNX_DOMAIN
+from forerun.errors import InputError
 from forerun.graph.workload import Bindings, Workload
+from forerun.runtimes.gpus import Gpu
 from forerun.runtimes.inputs import Arrays
-
-# By the domain of a graph's ops. Each runtime has a module `measuring` with a `RUNTIME`.
-_BY_DOMAIN = {ONNX_DOMAIN: "onnxruntime", "tensorflow": "tensorflow", "aten": "torch"}
-_OTHER_NAMES = {"ort": "onnxruntime", "onnx": "onnxruntime", "tf": "tensorflow", "pytorch": "torch"}
+from forerun.runtimes.names import CPU, plain_provider, runtime_named, runtime_of
 
 Purpose = Literal["time", "profile", "memory"]
 """A session to time has the runtime's defaults. One for memory gives back each tensor as it dies."""
@@ -59,6 +56,8 @@ class Session(ABC):
     provider: str
     on_host: bool
     """Whether its tensors are in the process's own memory."""
+    gpu: Gpu | None = None
+    """The one that it runs on, if the runtime says."""
 
     @abstractmethod
     def run(self) -> object:
@@ -78,6 +77,15 @@ class Runtime(ABC):
 
     name: ClassVar[str]
     title: ClassVar[str]
+
+    def gpu(self, provider: str | None) -> Gpu | None:
+        """The one that this provider runs on; None for the CPU."""
+        if plain_provider(provider) != CPU:
+            raise InputError(
+                f"{self.title} does not say which device {provider} is; "
+                f"set `forerun predict --on NAME` beside `forerun measure --provider {provider}`"
+            )
+        return None
 
     def settle(self, workload: Workload, setup: Setup) -> Workload:
         """The workload as it is written for this setup. Refuses what cannot be run."""
@@ -109,15 +117,9 @@ class Runtime(ABC):
 
 def runtime_for(workload: Workload, name: str | None = None) -> Runtime:
     """The runtime that runs this workload's format. `name`, if given, must be that one."""
-    domains = {op.domain for op in workload.graph.ops}
-    fitting = next((runtime for domain, runtime in _BY_DOMAIN.items() if domain in domains), None)
-    if name is not None:
-        plain = "".join(filter(str.isalnum, name.lower()))
-        plain = _OTHER_NAMES.get(plain, plain)
-        if plain not in _BY_DOMAIN.values():
-            raise InputError(f'unknown runtime "{name}"{suggest(plain, _BY_DOMAIN.values())}')
-        if fitting and plain != fitting:
-            raise InputError(f"{plain} cannot run {workload.name}, which is a model for {fitting}")
+    fitting, asked = runtime_of(workload), name and runtime_named(name)
+    if fitting and asked and asked != fitting:
+        raise InputError(f"{asked} cannot run {workload.name}, which is a model for {fitting}")
     if not fitting:
         raise InputError(
             f"{workload.name} cannot be run: a task graph or the like has no ops that a runtime knows; "

@@ -50,9 +50,8 @@ def with_observed(workload: Workload, seen: Bindings) -> Workload:
         branches={**seen.branches, **given.branches},
         trips={**seen.trips, **given.trips},
     )
-    before, after = workload.model.bind(given), workload.model.bind(merged)
-    graph = workload.graph
-    if same_nodes(graph, before.graph):
+    graph, after = workload.graph, workload.model.bind(merged)
+    if is_as_written(workload):
         devices = {node.name: node.device for node in graph if node.device and node.name in after.graph}
         graph = after.graph.with_devices(devices)
     else:
@@ -68,8 +67,10 @@ def with_observed(workload: Workload, seen: Bindings) -> Workload:
     return replace(after, graph=graph, feeds=workload.feeds, fetches=workload.fetches, name=workload.name)
 
 
-def same_nodes(one: Graph, other: Graph) -> bool:
-    """Whether two graphs differ at most in their placement."""
+def is_as_written(workload: Workload) -> bool:
+    """Whether its graph is that of its model, in that order and however placed."""
+    assert workload.model
+    one, other = workload.graph, workload.model.bind(workload.bindings).graph
 
     def described(graph: Graph) -> list[object]:
         return [(n.name, n.op.type, n.op.attributes, n.inputs, n.after) for n in graph]

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from forerun.runtimes.gpus import Gpu
 from forerun.runtimes.runtime import Job, Kernel, Runtime
 
 MEMORY_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "16384"}
@@ -29,6 +30,7 @@ class Timing(NamedTuple):
     version: str
     provider: str
     on_host: bool
+    gpu: Gpu | None
     loading_bytes: int | None
     """How far resident memory rose while the model was loaded."""
     running_bytes: int | None
@@ -61,7 +63,7 @@ def time_job(runtime: Runtime, job: Job, steps: int | None, concurrency: int) ->
         samples_ns = list((pool.map if concurrency else map)(_timed, [session.run] * steps))
         wall_ns = time.perf_counter_ns() - start
     gc.enable()
-    facts = session.version, session.provider, session.on_host
+    facts = session.version, session.provider, session.on_host, session.gpu
     return Timing(samples_ns, wall_ns, *facts, loading_bytes, _growth(before), session.allocator_peak())
 
 

@@ -31,11 +31,11 @@ def carried_state(costs: Any, pilot: Workload) -> dict[str, Any] | None:
     It does for ONNX Runtime, unless the graph is cut at a fed tensor, whose size is then written into it.
     """
     state: dict[str, Any] = vars(costs)
-    calibrator = state["_calibrator"]
-    if type(calibrator) is not OnnxRuntimeCalibrator or state["_probe"] or pilot.bindings.feeds:
+    calibrator = state["calibrator"]
+    if type(calibrator) is not OnnxRuntimeCalibrator or state["probe"] or pilot.bindings.feeds:
         return None
     try:
         rewritten = read(optimized(pilot, Writer(pilot), None, costs.calibration.channel_block > 1))
     except InputError:
         return None
-    return state | {"_calibrator": _Carried(calibrator.installed(), rewritten)}
+    return state | {"calibrator": _Carried(calibrator.installed(), rewritten)}

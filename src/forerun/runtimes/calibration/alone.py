@@ -11,6 +11,7 @@ from forerun.files import home, write_atomically
 from forerun.graph.op import Op
 from forerun.hardware.local import processor_name
 from forerun.runtimes.calibration.calibrator import Calibrator
+from forerun.runtimes.child import Child
 
 _VERSION = 1
 
@@ -26,7 +27,7 @@ def timed_alone(calibrator: Calibrator, ops: Sequence[Op], threads: int) -> dict
     if missing := {key: op for op, key in keys.items() if key not in known}:
         log = logging.getLogger("forerun")
         log.info("timing the ops that have no curve: %d", len(missing))
-        times = zip(missing, calibrator.time_alone(list(missing.values()), threads), strict=True)
+        times = zip(missing, _times_ns(calibrator, list(missing.values()), threads), strict=True)
         known |= {key: time_ns for key, time_ns in times if time_ns is not None}
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -34,6 +35,20 @@ def timed_alone(calibrator: Calibrator, ops: Sequence[Op], threads: int) -> dict
         except (OSError, InputError):
             log.warning("cannot keep their times in %s; set FORERUN_HOME to a writable folder", path.parent)
     return {op: known[key] for op, key in keys.items() if key in known}
+
+
+def _times_ns(calibrator: Calibrator, ops: Sequence[Op], threads: int) -> list[float | None]:
+    times: list[float | None] = []
+    while len(times) < len(ops):
+        try:
+            with Child("timing ops alone", timeout_s=120, environment=calibrator.environment) as child:
+                for op in ops[len(times) :]:
+                    child.what = f"timing {op.type} alone"
+                    times.append(child.call(calibrator.time_alone, op, threads))
+        except InputError as error:  # the child may be dead, so the rest get a new one
+            logging.getLogger("forerun").warning("%s", error)
+            times.append(None)
+    return times
 
 
 def _signature(op: Op) -> str:

@@ -1,32 +1,27 @@
-"""What a runtime supplies to be calibrated: probes to time, and the kernel class and terms of each op.
-
-A runtime NAME takes part through a class in `forerun.runtimes.NAME.calibrator`, entered in `_CALIBRATORS`.
-"""
+"""What a runtime supplies to be calibrated: probes to time, and the kernel class and terms of each op."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from importlib.util import find_spec
 from itertools import pairwise
 from math import inf
-from pathlib import Path
 from pkgutil import resolve_name
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.errors import InputError, suggest
-from forerun.files import home
-from forerun.graph.op import ONNX_DOMAIN, Op
+from forerun.errors import InputError
+from forerun.graph.op import Op
 from forerun.graph.workload import Workload
+from forerun.runtimes.gpus import Gpu
+from forerun.runtimes.names import CPU, plain_provider, runtime_named
 
-# Runtime: the op domain of its models, and its class.
-_CALIBRATORS = {
-    "onnxruntime": (ONNX_DOMAIN, "OnnxRuntimeCalibrator"),
-    "tensorflow": ("tensorflow", "TensorFlowCalibrator"),
-    "torch": ("aten", "TorchCalibrator"),
+_CLASSES = {
+    "onnxruntime": "OnnxRuntimeCalibrator",
+    "tensorflow": "TensorFlowCalibrator",
+    "torch": "TorchCalibrator",
 }
 SEGMENT = " from "
 
@@ -36,6 +31,7 @@ class Kernel(NamedTuple):
 
     Each class also gets a constant. Terms that begin with "weight" are reads of weights, which are cheaper in
     a model that fits in the cache. Those and terms that begin with "bytes" are reported as memory time.
+    Stored calibrations hold these names, so a class or a term that changes its meaning takes a new one.
     """
 
     name: str
@@ -65,15 +61,27 @@ class Timings:
     """By [pass, op]: what each adds to an unprofiled run, with its weights out of the cache."""
     cached_weights: Sequence[tuple[int, float]] = ()
     """For models of so many bytes, ascending: the time to read a weight, as a share of that from memory."""
+    host_ns: NDArray[np.float64] | None = None
+    """On a GPU, by [pass, op]: what the host takes to queue each."""
 
 
 class Calibrator(ABC):
-    """Its methods are called in the user's process, so they start a `Child` for whatever runs a model."""
+    """It lives in the user's process, and starts a `Child` for whatever runs a model."""
 
     name: str
     title: str
-    revision: int
-    """Raised whenever classes or terms change their meaning, which makes older calibrations useless."""
+    provider = CPU
+    environment: Mapping[str, str] = MappingProxyType({})
+    """For the processes that time its ops."""
+
+    def on(self, provider: str | None) -> "Calibrator":
+        if plain_provider(provider) != CPU:
+            raise InputError(f"{self.title} can be calibrated only on the CPU; torch can on cuda too")
+        return self
+
+    def gpu(self) -> Gpu | None:
+        """The one that it would time."""
+        return None
 
     @abstractmethod
     def installed(self) -> Installed: ...
@@ -92,45 +100,19 @@ class Calibrator(ABC):
     def guess(self, op: Op) -> Sequence[Kernel]:
         """The nearest well-probed classes, for an op that has no curve."""
 
-    def as_run(self, workload: Workload, channel_block: int) -> Workload:
-        return workload
+    @abstractmethod
+    def as_run(self, workload: Workload, channel_block: int) -> Workload: ...
 
-    def time_alone(self, ops: Sequence[Op], threads: int) -> list[float | None]:
-        """For `--probe`: nanoseconds, or None for an op that cannot be run alone."""
-        return [None] * len(ops)
+    @abstractmethod
+    def time_alone(self, op: Op, threads: int) -> float | None:
+        """For `--probe`, and called in a child process. None for an op that cannot be run alone."""
 
     def overheads(self, persistent_bytes: int, live_bytes: int) -> dict[str, int]:
         """As `CostModel.overheads`."""
         return {}
 
 
-def default_path(runtime: str) -> Path:
-    """Where this machine's calibration is kept."""
-    return home() / "calibrations" / f"{runtime}.json"
-
-
-def _module(runtime: str) -> str:
-    return f"forerun.runtimes.{runtime}.calibrator"
-
-
-@cache
-def _runtimes() -> list[str]:
-    return [
-        name for name in _CALIBRATORS if find_spec(f"forerun.runtimes.{name}") and find_spec(_module(name))
-    ]
-
-
-@cache
-def calibrator_named(runtime: str) -> Calibrator:
-    name = runtime.strip().lower()
-    if name not in _runtimes():
-        raise InputError(f'cannot calibrate a runtime "{runtime}"{suggest(name, _runtimes())}')
-    calibrator: Calibrator = resolve_name(f"{_module(name)}:{_CALIBRATORS[name][1]}")()
-    return calibrator
-
-
-def runtime_of(workload: Workload) -> str | None:
-    """The runtime that runs this model, if it can be calibrated."""
-    domains = {op.domain for op in workload.graph.ops}
-    found = (name for name, (domain, _) in _CALIBRATORS.items() if domain in domains and name in _runtimes())
-    return next(found, None)
+def calibrator_named(runtime: str, provider: str | None = None) -> Calibrator:
+    name = runtime_named(runtime)
+    calibrator: Calibrator = resolve_name(f"forerun.runtimes.{name}.calibrator:{_CLASSES[name]}")()
+    return calibrator.on(provider)

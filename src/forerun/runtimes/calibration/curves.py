@@ -23,6 +23,11 @@ class Reading(NamedTuple):
     memory_ns: float
     error: float
     """Relative."""
+    host_ns: float
+
+    @property
+    def time_ns(self) -> float:
+        return self.call_ns + self.compute_ns + self.memory_ns
 
 
 class Curves:
@@ -42,13 +47,14 @@ class Curves:
 
     def read(self, kernels: Sequence[Kernel], *, roughly: bool = False) -> Reading | None:
         """None if no probe was of a kernel's class or, unless `roughly`, if none had one of its terms."""
-        call_ns = compute_ns = memory_ns = error = 0.0
+        call_ns = compute_ns = memory_ns = error = host_ns = 0.0
         for curves, share, weight_share in self._blend:
             for name, terms in kernels:
                 if not (curve := curves.curves.get(name)):
                     return None
                 error = max(error, curve.error)
                 call_ns += share * curve.ns_per.get(CONSTANT, 0)
+                host_ns += share * curve.host_ns
                 for term, amount in terms.items():
                     if amount and term not in curve.ns_per and not (roughly or is_bytes(term)):
                         return None
@@ -59,7 +65,7 @@ class Curves:
                         memory_ns += time_ns
                     else:
                         compute_ns += time_ns
-        return Reading(call_ns, compute_ns, memory_ns, error)
+        return Reading(call_ns, compute_ns, memory_ns, error, host_ns)
 
 
 def _weight_share(curves: CurveSet, model_bytes: int | None) -> float:

@@ -2,11 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from forerun.files import write_atomically
+from forerun.runtimes.names import CPU
 from forerun.validation import read_stored
 
 NOISY = 0.12
@@ -26,6 +27,8 @@ class Curve(_Record):
     error: Annotated[float, Field(ge=0, le=10)]
     """The typical relative miss on a probe that the fit has not seen."""
     probes: int
+    host_ns: _Amount = 0
+    """On a GPU: what the host takes to queue one such kernel."""
 
 
 class CurveSet(_Record):
@@ -38,19 +41,26 @@ class CurveSet(_Record):
 
 
 class Calibration(_Record):
-    """How fast one runtime's kernels are on one processor."""
+    """How fast one runtime's kernels are on one CPU or GPU."""
 
     format: Literal["forerun-calibration"] = "forerun-calibration"
     version: int = 1
     runtime: str
     runtime_version: str
-    revision: int
-    """Of the runtime's kernel classes and terms."""
+    provider: str
+    gpu: Annotated[str, Field(min_length=1)] | None
+    """As its driver names it. `processor` and `cores` are then those of its host."""
     processor: str
     cores: Annotated[int, Field(ge=1)]
     channel_block: Annotated[int, Field(ge=1)]
     created: str
     threads: Annotated[dict[Annotated[int, Field(ge=1, le=65536)], CurveSet], Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _names_its_gpu(self) -> Self:
+        if (self.provider == CPU) != (self.gpu is None):
+            raise ValueError(f'"gpu" must be null if "provider" is "{CPU}", and a name otherwise')
+        return self
 
     @property
     def noisy(self) -> bool:

@@ -38,6 +38,10 @@ def fit(timings: Timings, kernels: Callable[[Op], Sequence[Kernel] | None]) -> C
         name: fit_curve([parts[probe][0].terms for probe in classes[name]], time_ns[classes[name]])
         for name in sorted(classes)
     }
+    if timings.host_ns is not None:
+        host_ns = usual(timings.host_ns)
+        for name, probes in classes.items():
+            curves[name] = curves[name].model_copy(update={"host_ns": round(np.median(host_ns[probes]))})
     return CurveSet(
         curves=curves,
         noise=round(min(noise(timings.time_ns), 10), 4),

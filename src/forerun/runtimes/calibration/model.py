@@ -1,10 +1,11 @@
 """The cost model that a calibration gives."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from copy import copy
 from dataclasses import replace
 from math import exp, hypot
-from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -19,7 +20,8 @@ from forerun.hardware.local import LOCAL, core_count, processor_name
 from forerun.runtimes.calibration.alone import timed_alone
 from forerun.runtimes.calibration.calibrator import calibrator_named
 from forerun.runtimes.calibration.curves import Curves, Reading
-from forerun.runtimes.calibration.file import Calibration, read_calibration
+from forerun.runtimes.calibration.file import Calibration
+from forerun.runtimes.calibration.stored import calibrate_command
 
 # The range's parts are standard deviations of the logarithm of the time.
 _NINE_IN_TEN = 1.645
@@ -43,10 +45,8 @@ class CalibratedCosts(CostModel):
 
     def __init__(self, calibration: Calibration, *, chosen: bool = True, probe: bool = False) -> None:
         self.calibration = calibration
-        self._calibrator = calibrator_named(calibration.runtime)
-        if calibration.revision != self._calibrator.revision:
-            raise InputError("it was made by another version of forerun; run `forerun calibrate` again")
-        self._chosen, self._probe = chosen, probe
+        self.calibrator = calibrator_named(calibration.runtime, calibration.provider)
+        self._chosen, self.probe = chosen, probe
         self._cores = core_count()
         self._made_here = (calibration.processor, calibration.cores) == (processor_name(), self._cores)
         self._model_bytes: int | None = None
@@ -54,52 +54,50 @@ class CalibratedCosts(CostModel):
         self._alone: dict[int, dict[Op, float]] = {}
         self._looped: set[Op] = set()
 
-    @classmethod
-    def from_file(cls, path: Path, *, chosen: bool = True, probe: bool = False) -> "CalibratedCosts":
-        calibration = read_calibration(path)
-        try:
-            return cls(calibration, chosen=chosen, probe=probe)
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
+    def for_one_workload(self) -> Self:
+        return copy(self)
+
+    def refusal(self, device: Device) -> str | None:
+        """Why it cannot price this device, to follow the name of its file."""
+        kind = device.kind.casefold()
+        if kind in ("cpu", "") or (device.calibration and kind not in ("gpu", "tpu")):
+            return None
+        return f"is a calibration of a CPU, and {device.name} is none"
 
     def as_run(self, workload: Workload, cluster: Cluster) -> Workload:
         """Also learns how much of this model stays in the cache, and times the ops that are to be probed."""
         made = self.calibration
-        workload = self._calibrator.as_run(workload, made.channel_block)
+        workload = self.calibrator.as_run(workload, made.channel_block)
         graph = workload.cut().graph
-        self._model_bytes, self._curves = _bytes_in_use(graph), {}
+        self._model_bytes, self._curves, self._alone = _bytes_in_use(graph), {}, {}
         self._looped = {graph.ops[index] for index in graph.op_index[graph.repeats > 1].tolist()}
         counts = sorted({self._threads(device) for device in cluster.devices})
+        known = [count for count in counts if count in made.threads] or made.threads
+        where = made.gpu or f"{made.processor} with {_thread_counts(known)}"
         self.caveat = (
-            f"calibrated for {self._calibrator.title} {made.runtime_version} on {made.processor} "
-            f"({made.created[:10]}); threads: {', '.join(map(str, counts))}"
+            f"calibrated on {made.created[:10]} for {self.calibrator.title} {made.runtime_version} on {where}"
         )
         warnings = [mismatch for threads in counts for mismatch in self._mismatches(threads)]
         if made.noisy:
             warnings.append("the machine was busy while it was calibrated; calibrate again when it is quiet")
         if self._chosen and not self._made_here and any(device.like == LOCAL for device in cluster.devices):
             warnings.append(f"times are for the calibrated machine ({_machine(made)}), not for this one")
-        if self._probe and not self._made_here:
-            warnings.append("nothing was probed, as the calibration is of another machine")
-        elif self._probe:
+        if self.probe and (reason := self._cannot_probe()):
+            warnings.append(f"nothing was probed, as {reason}")
+        elif self.probe:
             for threads in counts:
                 ops = [op for op in graph.ops if not op.unknown_shapes and not self._read(op, threads)]
-                self._alone[threads] = timed_alone(self._calibrator, ops, threads) if ops else {}
+                self._alone[threads] = timed_alone(self.calibrator, ops, threads) if ops else {}
         return replace(workload, warnings=(*workload.warnings, *warnings))
 
     def price(self, op: Op, device: Device) -> Costs:
         threads = self._threads(device)
         if (alone_ns := self._alone.get(threads, {}).get(op)) is not None:
             return Costs(round(alone_ns), round(alone_ns), basis="measured")
-        known = self._read(op, threads)
-        reading = known or self._read(op, threads, roughly=True)
-        if not (
-            reading := reading or self._curves_at(threads).read(self._calibrator.guess(op), roughly=True)
-        ):
-            raise InputError(f"the calibration has no curve to price {op.type} by; calibrate again")
-        guessed = not known or op.unknown_shapes or self._runs_hot(op, known)
+        known, reading = self._read(op, threads), self._best_reading(op, threads)
+        guessed = not known or op.unknown_shapes or self._runs_hot(op)
         return Costs(
-            round(reading.call_ns + reading.compute_ns + reading.memory_ns),
+            round(reading.time_ns),
             round(reading.compute_ns),
             round(reading.memory_ns),
             basis="guess" if guessed else "calibrated",
@@ -111,12 +109,12 @@ class CalibratedCosts(CostModel):
     def warnings(self, op: Op, device: Device) -> list[str]:
         if op.unknown_shapes:
             return []
-        if (known := self._read(op, self._threads(device))) and self._runs_hot(op, known):
+        if self._read(op, self._threads(device)) and self._runs_hot(op):
             return [
                 "small ops in a loop can run several times faster than calibrated, so their time is a guess; "
                 "`forerun measure` times them"
             ]
-        remedy = "" if self._probe or not self._made_here else "; --probe times it"
+        remedy = "" if self.probe or self._cannot_probe() else "; --probe times it"
         return [f"the calibration has no curve for this model's {op.type}, so its time is a guess{remedy}"]
 
     def relative_range(self, times: Sequence[tuple[Op, Device, int]]) -> tuple[float, float] | None:
@@ -130,8 +128,8 @@ class CalibratedCosts(CostModel):
             counts.add(threads := self._threads(device))
             if op in self._alone.get(threads, {}):
                 misses[op.type] += _ALONE * time_ns / total_ns
-            elif (reading := self._read(op, threads)) and not self._runs_hot(op, reading):
-                kernels = self._calibrator.kernels(op)
+            elif (reading := self._read(op, threads)) and not self._runs_hot(op):
+                kernels = self.calibrator.kernels(op)
                 name = kernels[0].name if kernels else ""
                 misses[name] += _SHARED_IN_CLASS * reading.error * time_ns / total_ns
             else:
@@ -143,12 +141,14 @@ class CalibratedCosts(CostModel):
         return low / spread, high * spread
 
     def overheads(self, device: Device, persistent_bytes: int, live_bytes: int) -> dict[str, int]:
-        return self._calibrator.overheads(persistent_bytes, live_bytes)
+        return self.calibrator.overheads(persistent_bytes, live_bytes)
 
-    def _runs_hot(self, op: Op, reading: Reading) -> bool:
+    def _cannot_probe(self) -> str | None:
+        return None if self._made_here else "the calibration is of another machine"
+
+    def _runs_hot(self, op: Op) -> bool:
         """Curves are of kernels that run once among others, and a loop keeps its own in the cache."""
-        time_ns = reading.call_ns + reading.compute_ns + reading.memory_ns
-        if op not in self._looped or not time_ns:
+        if op not in self._looped or not self.calibrator.kernels(op):
             return False
         return op.work.flops < _SMALL_FLOPS and sum(spec.bytes for spec in op.outputs) < _SMALL_RESULT_BYTES
 
@@ -166,28 +166,37 @@ class CalibratedCosts(CostModel):
         return self._curves[threads]
 
     def _read(self, op: Op, threads: int, *, roughly: bool = False) -> Reading | None:
-        kernels = self._calibrator.kernels(op)
+        kernels = self.calibrator.kernels(op)
         return None if kernels is None else self._curves_at(threads).read(kernels, roughly=roughly)
 
+    def _best_reading(self, op: Op, threads: int) -> Reading:
+        """Off its own curves, even if they lack a term; or else off those of its nearest relatives."""
+        reading = self._read(op, threads, roughly=True)
+        if reading := reading or self._curves_at(threads).read(self.calibrator.guess(op), roughly=True):
+            return reading
+        raise InputError(f"the calibration has no curve to price {op.type} by; calibrate again")
+
     def _mismatches(self, threads: int) -> list[str]:
-        made, here = self.calibration, self._calibrator.installed()
-        found = []
+        made, here = self.calibration, self.calibrator.installed()
+        found, command = [], calibrate_command(made.runtime, made.provider)
         if threads not in made.threads:
-            found.append(
-                f"for {' and '.join(map(str, sorted(made.threads)))} threads, not {threads} "
-                f"(`forerun calibrate --threads {threads}` adds that)"
-            )
+            remedy = f"`{command} --threads {threads}` adds that"
+            found.append(f"for {_thread_counts(made.threads)}, not {threads} ({remedy})")
         if not self._chosen and not self._made_here:
-            found.append(f"of another machine ({_machine(made)}; run `forerun calibrate` here)")
+            found.append(f"of another machine ({_machine(made)}; run `{command}` here)")
         if made.runtime_version != here.version:
             found.append(
-                f"of {self._calibrator.title} {made.runtime_version}, and {here.version} is installed"
+                f"of {self.calibrator.title} {made.runtime_version}, and {here.version} is installed"
             )
         if made.channel_block != here.channel_block:
             found.append(
                 f"for channel blocks of {made.channel_block}, and here they are {here.channel_block}"
             )
         return [f"the calibration is {mismatch}, so the range is wider" for mismatch in found]
+
+
+def _thread_counts(counts: Collection[int]) -> str:
+    return f"{' and '.join(map(str, sorted(counts)))} thread{'s' * (max(counts) > 1)}"
 
 
 def _machine(calibration: Calibration) -> str:

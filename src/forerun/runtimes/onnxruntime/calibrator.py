@@ -1,12 +1,10 @@
 """ONNX Runtime's part in a calibration."""
 
-import logging
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 import psutil
 
-from forerun.errors import InputError
 from forerun.graph.builder import GraphBuilder
 from forerun.graph.op import Op
 from forerun.graph.workload import Workload
@@ -22,7 +20,6 @@ _BYTES_PER_THREAD_COUNT = 2 << 30
 class OnnxRuntimeCalibrator(Calibrator):
     name = "onnxruntime"
     title = "ONNX Runtime"
-    revision = 1
 
     def installed(self) -> Installed:
         return Installed(runtime_version(), _channel_block())
@@ -50,18 +47,10 @@ class OnnxRuntimeCalibrator(Calibrator):
     def as_run(self, workload: Workload, channel_block: int) -> Workload:
         return as_run(workload, blocked=channel_block > 1)
 
-    def time_alone(self, ops: Sequence[Op], threads: int) -> list[float | None]:
-        times: list[float | None] = []
-        while len(times) < len(ops):
-            try:
-                with Child(f"timing {ops[len(times)].type} alone", timeout_s=120) as child:
-                    for op in ops[len(times) :]:
-                        child.what = f"timing {op.type} alone"
-                        times.append(child.call(_time_alone, op, threads))
-            except InputError as error:  # the child may be dead, so the rest get a new one
-                logging.getLogger("forerun").warning("%s", error)
-                times.append(None)
-        return times
+    def time_alone(self, op: Op, threads: int) -> float:
+        from forerun.runtimes.onnxruntime.probes.alone import time_alone
+
+        return time_alone(op, threads)
 
     def overheads(self, persistent_bytes: int, live_bytes: int) -> dict[str, int]:
         return buffers.overheads(persistent_bytes, live_bytes)
@@ -80,16 +69,8 @@ def _channel_block() -> int:
     return max(op.outputs[0].dims[1] for op in graph.ops if op.type == "Conv")
 
 
-# Only the child imports the probes, and with them the runtime.
-
-
 def _time_probes(threads: Sequence[int], seconds: float) -> dict[int, Timings]:
+    """Only the child imports the probes, and with them the runtime."""
     from forerun.runtimes.onnxruntime.probes.timing import time_probes
 
     return time_probes(threads, seconds)
-
-
-def _time_alone(op: Op, threads: int) -> float:
-    from forerun.runtimes.onnxruntime.probes.alone import time_alone
-
-    return time_alone(op, threads)

@@ -11,6 +11,7 @@ from forerun.errors import InputError, suggest
 from forerun.formats.onnx import weights
 from forerun.formats.onnx.skim import skim
 from forerun.runtimes.child import scratch_folder
+from forerun.runtimes.names import plain_provider
 
 CPU = "CPUExecutionProvider"
 VERSION: str = onnxruntime.__version__
@@ -26,7 +27,7 @@ def provider_named(name: str | None) -> str:
         for each in onnxruntime.get_available_providers()
         if each != "AzureExecutionProvider"  # it calls a remote service, and runs nothing here
     }
-    short = (name or CPU).strip().lower().removesuffix("executionprovider")
+    short = plain_provider(name)
     if short not in available:
         raise InputError(f'this ONNX Runtime has no provider "{name}"{suggest(short, available)}')
     return str(available[short])

@@ -20,7 +20,7 @@ from forerun.runtimes.child import Child
 from forerun.runtimes.graph_cache import cached_graph
 from forerun.runtimes.heap import FRESH_BYTES
 from forerun.runtimes.onnxruntime.origins import find_origins
-from forerun.runtimes.shapes import same_nodes
+from forerun.runtimes.shapes import is_as_written
 from forerun.runtimes.tensorflow import buffers
 from forerun.runtimes.tensorflow.installed import ENVIRONMENT, runtime_version
 
@@ -39,7 +39,7 @@ def is_as_read(workload: Workload) -> bool:
     return (
         isinstance(model, TensorFlowModel)
         and all(model.library.main.port(name) for name in (*workload.feeds, *workload.fetches))
-        and same_nodes(workload.graph, model.bind(workload.bindings).graph)
+        and is_as_written(workload)
     )
 
 

@@ -4,28 +4,31 @@ from collections.abc import Sequence
 
 from forerun.graph.op import Op
 from forerun.graph.workload import Workload
-from forerun.runtimes.calibration.benched import BenchedCalibrator
-from forerun.runtimes.calibration.calibrator import Installed, Kernel
+from forerun.runtimes.calibration.benched import BenchedCalibrator, Probing
+from forerun.runtimes.calibration.calibrator import Installed
+from forerun.runtimes.heap import KEEPING_ENVIRONMENT
 from forerun.runtimes.tensorflow import kernels
 from forerun.runtimes.tensorflow.as_run import as_run
-from forerun.runtimes.tensorflow.installed import PROBING_ENVIRONMENT, runtime_version
+from forerun.runtimes.tensorflow.installed import ENVIRONMENT, runtime_version
 
 
 class TensorFlowCalibrator(BenchedCalibrator):
-    name = "tensorflow"
-    title = "TensorFlow"
-    revision = 1
-    bench = "forerun.runtimes.tensorflow.bench"
-    environment = PROBING_ENVIRONMENT
+    name, title = "tensorflow", "TensorFlow"
+    environment = ENVIRONMENT | KEEPING_ENVIRONMENT
+    kernels, guess = staticmethod(kernels.kernels), staticmethod(kernels.guess)
 
     def installed(self) -> Installed:
         return Installed(runtime_version())
 
-    def kernels(self, op: Op) -> Sequence[Kernel] | None:
-        return kernels.kernels(op)
-
-    def guess(self, op: Op) -> Sequence[Kernel]:
-        return kernels.guess(op)
-
     def as_run(self, workload: Workload, channel_block: int) -> Workload:
         return as_run(workload)
+
+    def probing(self, threads: Sequence[int]) -> Probing:
+        from forerun.runtimes.tensorflow import bench
+
+        return bench.Probing(threads)
+
+    def time_alone(self, op: Op, threads: int) -> float | None:
+        from forerun.runtimes.tensorflow import bench
+
+        return bench.time_alone(op, threads)

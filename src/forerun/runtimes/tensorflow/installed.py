@@ -5,11 +5,9 @@ from functools import cache
 from importlib.metadata import distributions
 
 from forerun.errors import InputError
-from forerun.runtimes.heap import KEEPING_ENVIRONMENT
 
 ENVIRONMENT = {"TF_CPP_MIN_LOG_LEVEL": "2", "TF_OVERRIDE_GLOBAL_THREADPOOL": "1"}
 """For its child processes: without the second, all sessions would get the first one's threads."""
-PROBING_ENVIRONMENT = ENVIRONMENT | KEEPING_ENVIRONMENT
 
 
 @cache

@@ -11,6 +11,7 @@ from forerun.formats.tensorflow import TensorFlowModel, kinds
 from forerun.graph.workload import Bindings, Workload
 from forerun.runtimes.child import Child
 from forerun.runtimes.inputs import Arrays
+from forerun.runtimes.names import CPU, plain_provider
 from forerun.runtimes.runtime import Job, Kernel, Purpose, Runtime, Session, Setup
 from forerun.runtimes.tensorflow.as_run import as_run, fetches_of, is_as_read, serialized
 from forerun.runtimes.tensorflow.installed import ENVIRONMENT, runtime_version
@@ -29,8 +30,8 @@ class TensorFlow(Runtime):
 
     def prepare(self, workload: Workload, inputs: Arrays, setup: Setup, folder: Path) -> Job:
         runtime_version()
-        if setup.provider and setup.provider.strip().lower() != "cpu":
-            raise InputError("--provider is ONNX Runtime's; TensorFlow is measured on the CPU")
+        if plain_provider(setup.provider) != CPU:
+            raise InputError("TensorFlow is measured on the CPU alone; leave out --provider")
         graph, as_read, saved_model = workload.cut().graph, is_as_read(workload), _saved_model(workload)
         path = saved_model if saved_model and as_read else folder / "graph.pb"
         if path != saved_model:

@@ -11,7 +11,7 @@ import numpy as np
 
 from forerun.graph.op import Op
 from forerun.graph.tensor import TensorSpec
-from forerun.runtimes.calibration.draws import MOST_ELEMENTS, Draw
+from forerun.runtimes.calibration.draws import Draw
 from forerun.runtimes.tensorflow.kernels import BINARY, UNARY
 
 _MOST_FLOPS = 5e8
@@ -71,7 +71,7 @@ def _convolution(draw: Draw, kind: str, wide: int | None) -> Op | None:
     shape, weight = (batch, side, side, channels), (*kernel, channels // groups, filters)
     positions = batch * (side // stride) ** 2
     flops, most = 2 * positions * prod(weight), _MOST_FLOPS / (10 if kind == "depthwise" else 1)
-    if not most / 500 < flops < most or positions * filters > MOST_ELEMENTS or side <= max(kernel):
+    if not most / 500 < flops < most or positions * filters > draw.most_elements or side <= max(kernel):
         return None
     window = {"strides": (1, stride, stride, 1), "padding": draw.one_of("SAME", "SAME", "VALID")}
     if kind == "depthwise":

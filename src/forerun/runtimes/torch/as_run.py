@@ -1,4 +1,4 @@
-"""What eager PyTorch adds to a graph on a CPU: scratch, tensors that Python keeps, and the host's work."""
+"""What eager PyTorch adds to a graph: tensors that Python keeps, the host's work, and scratch on a CPU."""
 
 import re
 from collections import defaultdict
@@ -30,27 +30,22 @@ _Scopes = Callable[[Node], list[str]]
 """The calls of modules that a node is inside, outermost first."""
 
 
-def as_run(workload: Workload) -> Workload:
+def as_run(workload: Workload, *, on_cpu: bool = True) -> Workload:
     """The trace of an `hf:` model knows when Python lets go of each tensor; a module's export does not."""
     module, is_traced = getattr(workload.model, "module", None), bool(workload.bindings.engine)
     is_module, scopes = module is not None, _scopes_in(module)
     if workload.bindings.engine == "serving":
         warning = "the calibration is of eager PyTorch, so the fused kernels of --engine serving are guesses"
         return replace(workload, warnings=(*workload.warnings, warning))
-    nodes = list(map(_with_scratch, workload.graph))
+    nodes = list(map(_with_scratch, workload.graph) if on_cpu else workload.graph)
     if is_module and workload.fetches:
         holds = _argument_holds(list(workload.cut().graph), scopes)
         nodes = [each for node in nodes for each in (node, holds.get(node.name)) if each]
         workload = replace(workload, fetches=(*workload.fetches, *(f"^{n.name}" for n in holds.values())))
     running, taken = buffers(workload.with_graph(graph_of(nodes)))
     calls = _module_calls(running, scopes) if is_module or is_traced else [0] * len(running)
-    host = dict(
-        zip(
-            (node.name for node in running),
-            zip(_fresh_bytes(taken, len(running)), calls, strict=True),
-            strict=True,
-        )
-    )
+    fresh = _fresh_bytes(taken, len(running)) if on_cpu else [0] * len(running)
+    host = {node.name: (size, entered) for node, size, entered in zip(running, fresh, calls, strict=True)}
 
     @cache
     def with_host(op: Op, fresh: int, entered: int) -> Op:

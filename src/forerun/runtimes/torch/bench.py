@@ -1,31 +1,23 @@
 """Timing single ops as they run inside a model. Imports torch, so it belongs in a `Child`."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from forerun.formats.torch.outline import ATEN
 from forerun.graph.op import Op
 from forerun.graph.registry import with_work
 from forerun.graph.tensor import TensorSpec, is_float
-from forerun.runtimes.calibration.calibrator import Timings
-from forerun.runtimes.heap import PAGE_PROBES, mapping_ns
+from forerun.runtimes.torch.devices import Processor
 from forerun.runtimes.torch.layouts import strides_of
-from forerun.runtimes.torch.probes import probes
 from forerun.runtimes.torch.programs import dtype_name
 
-_WEIGHT_BYTES = 192 << 20  # weights take turns through these, so that none is still in a cache
-_INPUT_BYTES = 64 << 20
+# Elements. Weights take turns through theirs, so that none is still in a cache.
+_WEIGHT_POOL, _INPUT_POOL, _GPU_POOL = 48 << 20, 16 << 20, 128 << 20
 _ALIGNMENT = 64
-_ALONE_PASSES = 7
-_MODEL_BYTES = (4 << 20, 16 << 20, 32 << 20, 96 << 20)
-_LAYER = (256, 1024)
 _SHORT_BYTES, _SHORT_FLOPS = 4 << 20, 4e7
 _SWEPT_BYTES = 1 << 18  # what the op before it would push through the inner caches
 
@@ -40,33 +32,35 @@ class _Layer(torch.nn.Linear):  # type: ignore[misc]
 class _Pool:
     """Memory that holds numbers near 1 in every float type, from which tensors are cut."""
 
-    def __init__(self, size: int, dtype: Any) -> None:
-        self.values, self.next = torch.rand(size // dtype.itemsize).add_(0.5).to(dtype), 0
+    def __init__(self, size: int, dtype: Any, device: str) -> None:
+        self.values, self.next = torch.empty(size, dtype=dtype, device=device).uniform_(0.5, 1.5), 0
 
     def cut(self, dims: Sequence[int], strides: Sequence[int]) -> Any:
         span = 1 + sum(max(extent - 1, 0) * step for extent, step in zip(dims, strides, strict=True))
         if span > len(self.values):
-            return torch.rand(span).to(self.values.dtype).as_strided(dims, strides)
+            return self.values.new_empty(span).uniform_(0.5, 1.5).as_strided(dims, strides)
         start = self.next if self.next + span <= len(self.values) else 0
         self.next = start + -(-span // _ALIGNMENT) * _ALIGNMENT
         return self.values.as_strided(dims, strides, start)
 
 
 class Bench:
-    def __init__(self) -> None:
+    def __init__(self, processor: Processor) -> None:
+        self._processor, self._device = processor, processor.name
         self._pools: dict[tuple[Any, bool], _Pool] = {}
-        self._sweep = torch.ones(_SWEPT_BYTES // 4)
+        self._sweep = torch.ones(_SWEPT_BYTES // 4, device=self._device)
 
     def pool(self, dtype: Any, *, of_weights: bool) -> _Pool:
         if (dtype, of_weights) not in self._pools:
-            size = (_WEIGHT_BYTES if of_weights else _INPUT_BYTES) // (1 if dtype == torch.float32 else 4)
-            self._pools[dtype, of_weights] = _Pool(size, dtype)
+            on_cpu = (_WEIGHT_POOL if of_weights else _INPUT_POOL) // (1 if dtype == torch.float32 else 2)
+            size = _GPU_POOL if self._processor.gpu else on_cpu
+            self._pools[dtype, of_weights] = _Pool(size, dtype, self._device)
         return self._pools[dtype, of_weights]
 
     def timer(self, op: Op) -> "Timer":
         """A short op is rehearsed on other weights, since a model keeps its code in the outer cache."""
         call, fresh = self._prepared(op)
-        timer = Timer(op, call, fresh)
+        timer = Timer(self._processor, op, call, fresh)
         if timer.op.bytes < _SHORT_BYTES and timer.op.work.matrix_flops < _SHORT_FLOPS:
             rehearsal = self._prepared(replace(op, constant_inputs=frozenset()))[0]
             timer.before = [rehearsal, self._sweep.abs_, *timer.before]
@@ -90,8 +84,9 @@ class Bench:
         if is_float(spec.dtype):
             return self.pool(dtype, of_weights=position in op.constant_inputs).cut(spec.dims, strides)
         if op.type == "embedding":
-            return torch.randint(op.input(0).dims[0], spec.dims, dtype=dtype)
-        return torch.full(spec.dims, spec.dtype == "bool", dtype=dtype)  # zero is a valid index
+            return torch.randint(op.input(0).dims[0], spec.dims, dtype=dtype, device=self._device)
+        # Zero is a valid index.
+        return torch.full(spec.dims, spec.dtype == "bool", dtype=dtype, device=self._device)
 
 
 def _call(op: Op, tensors: Sequence[Any]) -> Callable[[], Any]:
@@ -131,81 +126,37 @@ def _takes_plain(arguments: Sequence[Any], op: Op) -> bool:
 def _adamw(tensors: Sequence[Any]) -> Callable[[], Any]:
     rates = {"lr": 0.0, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "eps": 1e-8}
     lists = ([tensor.clone()] for tensor in tensors)
-    return partial(torch._fused_adamw_, *lists, [], [torch.ones(())], **rates, amsgrad=False, maximize=False)
+    steps = [torch.ones((), device=tensors[0].device)]
+    return partial(torch._fused_adamw_, *lists, [], steps, **rates, amsgrad=False, maximize=False)
+
+
+class Times(NamedTuple):
+    own_ns: int
+    """On the processor that runs the op."""
+    host_ns: int
+    """Until the call returns."""
+
+
+def timed(processor: Processor, call: Callable[[], Any]) -> Times:
+    processor.give_head_start()
+    start, called_ns = processor.mark(), processor.host_ns()
+    call()
+    returned_ns, end = processor.host_ns(), processor.mark()
+    processor.wait()
+    return Times(processor.between_ns(start, end), returned_ns - called_ns)
 
 
 class Timer:
     """`fresh` inputs are written just before each call, as the op before it would have."""
 
-    def __init__(self, op: Op, call: Callable[[], Any], fresh: Sequence[Any]) -> None:
-        self._call, self.before = call, [tensor.abs_ for tensor in fresh if 0 not in tensor.stride()]
+    def __init__(self, processor: Processor, op: Op, call: Callable[[], Any], fresh: Sequence[Any]) -> None:
+        self._processor, self._call = processor, call
+        self.before = [tensor.abs_ for tensor in fresh if 0 not in tensor.stride()]
         results = [leaf for leaf in tree_leaves(call()) if isinstance(leaf, torch.Tensor)]
         outputs = tuple(TensorSpec(tuple(tensor.shape), dtype_name(tensor)) for tensor in results)
         self.op = op if op.implicit else with_work(replace(op, outputs=outputs))
 
-    def time_ns(self) -> int:
+    def time(self) -> Times:
         for step in self.before:
             step()
-        start_ns = time.perf_counter_ns()
-        self._call()
-        return time.perf_counter_ns() - start_ns
-
-
-class Probing:
-    """All probes, ready to be timed one pass at a time."""
-
-    @torch.inference_mode()  # type: ignore[untyped-decorator]
-    def __init__(self, threads: Sequence[int]) -> None:
-        bench = Bench()
-        torch.set_num_threads(max(threads))
-        self._timers = list(map(bench.timer, probes()))
-        layers = bench.pool(torch.float32, of_weights=True).values.view(-1, *_LAYER)
-        self._models = [layers[: size // layers[0].nbytes].unbind() for size in _MODEL_BYTES]
-        self._passes: dict[int, list[list[int]]] = {count: [] for count in threads}
-        self._layer_ns: dict[int, list[list[float]]] = {count: [] for count in threads}
-
-    @torch.inference_mode()  # type: ignore[untyped-decorator]
-    def one_pass(self) -> None:
-        for count, passes in self._passes.items():
-            torch.set_num_threads(count)
-            if not passes and count != max(self._passes):  # oneDNN makes its kernels for each thread count
-                list(map(Timer.time_ns, self._timers))
-            passes.append([*map(Timer.time_ns, self._timers), *map(mapping_ns, PAGE_PROBES)])
-            self._layer_ns[count].append(list(map(_layer_ns, self._models)))
-
-    def timings(self) -> dict[int, Timings]:
-        ops, found = [*(timer.op for timer in self._timers), *PAGE_PROBES], {}
-        for count, passes in self._passes.items():
-            layer_ns = np.median(self._layer_ns[count], axis=0)
-            shares = list(zip(_MODEL_BYTES, np.minimum(layer_ns / layer_ns[-1], 1).tolist(), strict=True))
-            found[count] = Timings(ops, np.array(passes, np.float64), shares)
-        return found
-
-
-def _layer_ns(weights: Sequence[Any]) -> float:
-    """Of one row through one of these weights, once they have all been used."""
-    x = torch.ones(1, _LAYER[1])
-    for _ in range(3):
-        start_ns = time.perf_counter_ns()
-        for weight in weights:
-            torch.nn.functional.linear(x, weight)
-    return (time.perf_counter_ns() - start_ns) / len(weights)
-
-
-_ALONE = Bench()
-
-
-@torch.inference_mode()  # type: ignore[untyped-decorator]
-def time_alone(op: Op, threads: int) -> float | None:
-    """None for an op that made-up inputs cannot run. So is one without tensors, which might touch files."""
-    outputs = op.outputs[:1]
-    if op.domain != ATEN or not op.inputs or not outputs or not hasattr(torch.ops.aten, op.type):
-        return None
-    torch.set_num_threads(threads)
-    try:
-        timer = _ALONE.timer(op)
-    except (RuntimeError, TypeError, ValueError, IndexError, AttributeError):
-        return None
-    if timer.op.outputs[:1] != outputs:  # an argument that the graph does not keep was needed
-        return None
-    return float(np.median([timer.time_ns() for _ in range(_ALONE_PASSES)]))
+        return timed(self._processor, self._call)

@@ -4,32 +4,56 @@ from collections.abc import Sequence
 
 from forerun.graph.op import Op
 from forerun.graph.workload import Workload
-from forerun.runtimes.calibration.benched import BenchedCalibrator
-from forerun.runtimes.calibration.calibrator import Installed, Kernel
+from forerun.runtimes.calibration.benched import BenchedCalibrator, Probing
+from forerun.runtimes.calibration.calibrator import Calibrator, Installed
+from forerun.runtimes.gpus import Gpu
 from forerun.runtimes.heap import KEEPING_ENVIRONMENT
-from forerun.runtimes.torch import kernels
+from forerun.runtimes.names import CPU
+from forerun.runtimes.torch import gpu_kernels, kernels
 from forerun.runtimes.torch.as_run import as_run
-from forerun.runtimes.torch.installed import runtime_version
+from forerun.runtimes.torch.installed import device_named, find_gpu, runtime_version
 
 # The probes have more convolutions than a model, and none may have to be compiled twice.
 _ROOMY_CACHES = {"LRU_CACHE_CAPACITY": "16384", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16384"}
 
 
 class TorchCalibrator(BenchedCalibrator):
-    name = "torch"
-    title = "PyTorch"
-    revision = 1
-    bench = "forerun.runtimes.torch.bench"
+    name, title = "torch", "PyTorch"
     environment = KEEPING_ENVIRONMENT | _ROOMY_CACHES
+    kernels, guess = staticmethod(kernels.kernels), staticmethod(kernels.guess)
+
+    def on(self, provider: str | None) -> Calibrator:
+        return self if (device := device_named(provider)) == CPU else TorchGpuCalibrator(device)
 
     def installed(self) -> Installed:
         return Installed(runtime_version())
 
-    def kernels(self, op: Op) -> Sequence[Kernel] | None:
-        return kernels.kernels(op)
-
-    def guess(self, op: Op) -> Sequence[Kernel]:
-        return kernels.guess(op)
-
     def as_run(self, workload: Workload, channel_block: int) -> Workload:
-        return as_run(workload)
+        return as_run(workload, on_cpu=self.provider == CPU)
+
+    def probing(self, threads: Sequence[int]) -> Probing:
+        from forerun.runtimes.torch.probing import CpuProbing
+
+        return CpuProbing(threads)
+
+    def time_alone(self, op: Op, threads: int) -> float | None:
+        from forerun.runtimes.torch.probing import time_alone
+
+        return time_alone(op, threads)
+
+
+class TorchGpuCalibrator(TorchCalibrator):
+    provider = "cuda"
+    kernels, guess = staticmethod(gpu_kernels.kernels), staticmethod(gpu_kernels.guess)
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+
+    def gpu(self) -> Gpu | None:
+        return find_gpu(self._device)
+
+    def probing(self, threads: Sequence[int]) -> Probing:
+        from forerun.runtimes.torch.devices import processor_named
+        from forerun.runtimes.torch.probing import GpuProbing
+
+        return GpuProbing(processor_named(self._device))

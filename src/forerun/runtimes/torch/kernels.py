@@ -13,6 +13,7 @@ from forerun.runtimes.torch.matrix_kernels import matrix_kernels, product_kernel
 
 MODULE_CALLS = "module calls"
 """An attribute: how many modules Python enters on its way to the op."""
+VIEW = Kernel("view", {})
 HALVES = ("bfloat16", "float16")
 
 # Ops that cost about the same for each element. The first of each is probed.
@@ -45,25 +46,25 @@ _RULES: dict[str, _Rule] = {}
 
 
 def kernels(op: Op) -> Sequence[Kernel] | None:
-    own = _own_kernels(op)
-    return None if own is None else [*(_in_type(kernel, op) for kernel in own), *_host_kernels(op)]
+    own = own_kernels(op)
+    return None if own is None else [*(_in_type(kernel, op) for kernel in own), *host_kernels(op)]
 
 
 def guess(op: Op) -> Sequence[Kernel]:
     """The op's class in float32 or, without one, products and a pass over its bytes."""
-    if (own := _own_kernels(op)) is None:
+    if (own := own_kernels(op)) is None:
         works = (part for part in pieces(op.work) if isinstance(part, Matrix))
         squares = (max(round(prod(work.factors) ** (1 / 3)), 2) for work in works)
         own = [product_kernel(MatrixProduct(n, n, n), "linear", of_weight=False) for n in squares]
         own.append(_pass("selection", max(op.work.vector_flops, op.bytes // 8), op.bytes))
-    return [*own, *_host_kernels(op)]
+    return [*own, *host_kernels(op)]
 
 
-def _own_kernels(op: Op) -> list[Kernel] | None:
+def own_kernels(op: Op) -> list[Kernel] | None:
     if op.implicit:
         return []
     if isinstance(op.work, Free) or op.work.moved_bytes == 0:
-        return [Kernel("view", {})]
+        return [VIEW]
     if found := matrix_kernels(op):
         return found
     if rule := _RULES.get(plain_type(op)):
@@ -75,7 +76,7 @@ def _own_kernels(op: Op) -> list[Kernel] | None:
     return None
 
 
-def _host_kernels(op: Op) -> list[Kernel]:
+def host_kernels(op: Op) -> list[Kernel]:
     fresh = [fresh_pages(op.attributes[FRESH_BYTES])] if op.attribute(FRESH_BYTES) else []
     return [*fresh, *[Kernel("module call", {})] * op.attribute(MODULE_CALLS, 0)]
 
@@ -208,7 +209,7 @@ def _pool(op: Op) -> list[Kernel]:
     return [Kernel(name, {"taps": op.work.flops, "outputs": op.outputs[0].size})]
 
 
-@_rule("upsample_nearest2d upsample_bilinear2d bernoulli adamw")
+@_rule("upsample_nearest2d upsample_bilinear2d bernoulli native_dropout adamw")
 def _by_itself(op: Op) -> list[Kernel]:
     size = op.input(0).size if op.type == "adamw" else _largest(op)
     return [Kernel(plain_type(op).replace("_", " "), {"elements": size})]

@@ -8,17 +8,17 @@ from forerun.runtimes.calibration.calibrator import Kernel, segments
 from forerun.runtimes.torch.layouts import is_channels_last, is_contiguous, strides_of
 
 # The position of the left side.
-_PRODUCTS = dict.fromkeys(("linear", "mm", "bmm", "matmul", "mv", "einsum", "_grouped_mm"), 0)
-_PRODUCTS |= dict.fromkeys(("addmm", "baddbmm", "addmv"), 1)
+PRODUCTS = dict.fromkeys(("linear", "mm", "bmm", "matmul", "mv", "einsum", "_grouped_mm"), 0)
+PRODUCTS |= dict.fromkeys(("addmm", "baddbmm", "addmv"), 1)
 _ROW_KNEES = (4, 16, 64)
 _FEW_CHANNELS = 4
 # From ConvParams::use_mkldnn: below these, one image is unfolded and multiplied without oneDNN.
-_MOST_UNFOLDED_ELEMENTS, _WIDEST_UNFOLDED_KERNEL = 20480, 3
+MOST_UNFOLDED_ELEMENTS, _WIDEST_UNFOLDED_KERNEL = 20480, 3
 
 
 def matrix_kernels(op: Op) -> list[Kernel] | None:
     parts = pieces(op.work)
-    if op.type in _PRODUCTS and len(op.inputs) > 1 and all(isinstance(p, MatrixProduct) for p in parts):
+    if op.type in PRODUCTS and len(op.inputs) > 1 and all(isinstance(p, MatrixProduct) for p in parts):
         return [kernel for part in parts if isinstance(part, MatrixProduct) for kernel in _product(op, part)]
     if op.type == "convolution_backward":
         return _convolution_backward(op)
@@ -41,7 +41,7 @@ def product_kernel(work: MatrixProduct, name: str, *, of_weight: bool, biased: b
 
 
 def _product(op: Op, work: MatrixProduct) -> list[Kernel]:
-    right = _PRODUCTS[op.type] + 1
+    right = PRODUCTS[op.type] + 1
     of_weight = right in op.constant_inputs
     if op.type == "_grouped_mm":  # a plain product for each expert
         one = product_kernel(MatrixProduct(work.m, work.n, work.k), "linear", of_weight=True)
@@ -62,7 +62,7 @@ def _convolution_class(op: Op, work: Convolution) -> str:
     if prod(work.kernel) == 1:
         return "pointwise" if work.input_grid == work.output_grid else "strided pointwise"
     narrow = len(work.kernel) == 1 or min(work.kernel) <= _WIDEST_UNFOLDED_KERNEL
-    if narrow and work.batch == 1 and op.input(0).size <= _MOST_UNFOLDED_ELEMENTS:
+    if narrow and work.batch == 1 and op.input(0).size <= MOST_UNFOLDED_ELEMENTS:
         return "unfolded"
     if work.in_channels <= _FEW_CHANNELS:
         return "patch" if min(work.kernel) > 7 else "stem"

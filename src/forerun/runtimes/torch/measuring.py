@@ -1,6 +1,5 @@
 """Measuring on eager PyTorch."""
 
-import re
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -15,26 +14,27 @@ from forerun.formats.torch.live import first_line
 from forerun.formats.torch.model import TorchModel
 from forerun.graph.workload import Bindings, Workload
 from forerun.runtimes.child import Child
+from forerun.runtimes.gpus import Gpu
 from forerun.runtimes.inputs import Arrays
+from forerun.runtimes.names import CPU
 from forerun.runtimes.runtime import Job, Purpose, Runtime, Session, Setup
-from forerun.runtimes.shapes import same_nodes
+from forerun.runtimes.shapes import is_as_written
 from forerun.runtimes.torch.buffers import peak_bytes
-from forerun.runtimes.torch.installed import runtime_version
+from forerun.runtimes.torch.installed import device_named, find_gpu, runtime_version
 from forerun.runtimes.torch.job import Expected, ModuleJob, ProgramJob, TransformersJob
 from forerun.units import format_bytes
-
-_DEVICE = re.compile(r"cpu|cuda(:\d+)?")
 
 
 class Torch(Runtime):
     name, title = "torch", "PyTorch"
 
+    def gpu(self, provider: str | None) -> Gpu | None:
+        return find_gpu(device_named(provider))
+
     def settle(self, workload: Workload, setup: Setup) -> Workload:
         runtime_version()
-        model, on_cpu = workload.model, _device(setup) == "cpu"
-        if not isinstance(model, HfModel | TorchModel) or not same_nodes(
-            workload.graph, (whole := _whole(workload)).graph
-        ):
+        model, on_cpu = workload.model, device_named(setup.provider) == CPU
+        if not isinstance(model, HfModel | TorchModel) or not is_as_written(workload):
             raise InputError(f"torch runs a model as it is written, and {workload.name} has been rewritten")
         if isinstance(model, TorchModel):
             _check_trust(model, setup)
@@ -43,7 +43,7 @@ class Torch(Runtime):
         if setting.engine != "eager" or setting.dtype != setting.compute_dtype:
             choice = f"--engine {setting.engine}" if setting.engine != "eager" else f"--dtype {setting.dtype}"
             raise InputError(f"{choice} can only be predicted: what runs here is eager PyTorch, in floats")
-        if _is_cut(workload, whole):
+        if _is_cut(workload):
             raise InputError("an hf: model is measured whole, so --feed and --fetch are for predict alone")
         if setting.kind != "first" and setup.concurrency > 1:
             raise InputError("each such step changes a cache or the weights; leave out --concurrency")
@@ -66,7 +66,7 @@ class Torch(Runtime):
             setting = model.setting(workload.bindings)
             return TransformersJob(folder, {}, configuration=model.configuration, setting=setting, **common)
         assert isinstance(model, TorchModel)
-        if model.module is None or _is_cut(workload, _whole(workload)) or _lacks_weights(model):
+        if model.module is None or _is_cut(workload) or _lacks_weights(model):
             return _program_job(workload, inputs, setup, folder)
         import cloudpickle
 
@@ -110,13 +110,6 @@ class Torch(Runtime):
         )
 
 
-def _device(setup: Setup) -> str:
-    device = (setup.provider or "cpu").strip().lower()
-    if not _DEVICE.fullmatch(device):
-        raise InputError(f'torch has no provider "{setup.provider}"; the choices are cpu, cuda and cuda:N')
-    return device
-
-
 def _check_trust(model: TorchModel, setup: Setup) -> None:
     if model.path and not setup.allow_pickle:
         raise InputError(
@@ -125,12 +118,9 @@ def _check_trust(model: TorchModel, setup: Setup) -> None:
         )
 
 
-def _whole(workload: Workload) -> Workload:
+def _is_cut(workload: Workload) -> bool:
     assert workload.model
-    return workload.model.bind(replace(workload.bindings, feeds=(), fetches=()))
-
-
-def _is_cut(workload: Workload, whole: Workload) -> bool:
+    whole = workload.model.bind(replace(workload.bindings, feeds=(), fetches=()))
     return (set(workload.feeds), set(workload.fetches)) != (set(whole.feeds), set(whole.fetches))
 
 
@@ -149,8 +139,8 @@ def _needed_bytes(workload: Workload) -> int:
 
 def _common(workload: Workload, setup: Setup) -> dict[str, Any]:
     """The fields of every job. Refuses one that would fill the memory."""
-    device, needed, free = _device(setup), _needed_bytes(workload), psutil.virtual_memory().available
-    if device == "cpu" and needed > free:
+    device, needed = device_named(setup.provider), _needed_bytes(workload)
+    if device == CPU and needed > (free := psutil.virtual_memory().available):
         raise InputError(
             f"{workload.name} would run out of memory: it needs {format_bytes(needed)} at its peak, and "
             f"{format_bytes(free)} are free; try smaller sizes, or `forerun predict`"
@@ -172,7 +162,7 @@ def _program_job(workload: Workload, inputs: Arrays, setup: Setup, folder: Path)
         from forerun.runtimes.torch.programs import save
 
         save(model.exported, path := folder / "program.pt2")
-    cut = _is_cut(workload, _whole(workload))
+    cut = _is_cut(workload)
     fetches = [graph.tensor_name(graph.port(name)) for name in workload.fetches] if cut else []
     return ProgramJob(path, inputs, fetches=fetches, **common)
 

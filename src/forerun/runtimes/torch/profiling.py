@@ -1,6 +1,5 @@
 """The time of each op of a run, under its node's name. Imports torch, so it belongs in a `Child`."""
 
-import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from math import prod
@@ -12,37 +11,16 @@ from torch.utils._pytree import tree_leaves
 
 from forerun.graph.workload import Bindings
 from forerun.runtimes.runtime import Kernel
+from forerun.runtimes.torch.devices import Processor
 from forerun.runtimes.torch.job import Expected
 
 _FUSED_ADAMW = "_fused_adamw_"
 
 
-class Clock:
-    """On a GPU an op is only queued when its call returns, so there the marks are events in the queue."""
-
-    def __init__(self, device: str) -> None:
-        self._on_gpu = device != "cpu"
-
-    def mark(self) -> Any:
-        if not self._on_gpu:
-            return time.perf_counter_ns()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
-
-    def wait(self) -> None:
-        if self._on_gpu:
-            torch.cuda.synchronize()
-
-    def between_ns(self, start: Any, end: Any) -> int:
-        """After `wait`."""
-        return int(start.elapsed_time(end) * 1e6 if self._on_gpu else end - start)
-
-
 class _Calls(TorchDispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Processor) -> None:
         super().__init__()
         self._clock = clock
         self.seen: list[tuple[str, tuple[tuple[int, ...], ...], Any, Any]] = []
@@ -56,7 +34,7 @@ class _Calls(TorchDispatchMode):  # type: ignore[misc]
         return result
 
 
-def eager_kernels(step: Callable[[], object], nodes: Sequence[Expected], clock: Clock) -> list[Kernel]:
+def eager_kernels(step: Callable[[], object], nodes: Sequence[Expected], clock: Processor) -> list[Kernel]:
     """Python code names no nodes, so each call goes to the next node of its type and shapes."""
     with _Calls(clock) as calls:
         step()
@@ -80,7 +58,7 @@ def eager_kernels(step: Callable[[], object], nodes: Sequence[Expected], clock: 
 class ProgramRun:
     """One run of a graph module, node by node. A body's nodes are named as the reader names them."""
 
-    def __init__(self, module: Any, arguments: Sequence[Any], clock: Clock) -> None:
+    def __init__(self, module: Any, arguments: Sequence[Any], clock: Processor) -> None:
         self.clock = clock
         self.marks: list[tuple[str, str, Any, Any]] = []
         self.shapes: dict[str, tuple[int, ...]] = {}

@@ -47,7 +47,7 @@ def save(exported: Any, path: Path) -> None:
         raise InputError(f"torch cannot save the program, to run it: {first_line(error)}") from error
 
 
-def load(job: ProgramJob) -> tuple[Any, list[Any]]:
+def load(job: ProgramJob, device: str) -> tuple[Any, list[Any]]:
     """A graph module, and its arguments: weights and inputs."""
     # torch looks up the classes of the results by name, and transformers enters its own as they are imported.
     calls = str(program_document(job.path)["graph_module"]["module_call_graph"])
@@ -60,8 +60,8 @@ def load(job: ProgramJob) -> tuple[Any, list[Any]]:
             {name: _stand_in(name, t) for name, t in stored.items() if getattr(t, "is_meta", False)}
         )
     exported.example_inputs = _without_tensors(exported)
-    exported = move_to_device_pass(exported, job.device)
-    inputs = {name: to_tensor(array, job.device) for name, array in job.inputs.items()}
+    exported = move_to_device_pass(exported, device)
+    inputs = {name: to_tensor(array, device) for name, array in job.inputs.items()}
     stored, plain = {**exported.constants, **exported.state_dict}, iter(tree_leaves(exported.example_inputs))
     arguments = []
     for spec in exported.graph_signature.input_specs:

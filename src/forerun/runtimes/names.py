@@ -1,0 +1,30 @@
+"""The runtimes, and the providers that they run on, as users name them."""
+
+from forerun.errors import InputError, suggest
+from forerun.graph.op import ONNX_DOMAIN
+from forerun.graph.workload import Workload
+
+CPU = "cpu"
+
+# Each has a package here, with the modules `measuring` and `calibrator`.
+_BY_DOMAIN = {ONNX_DOMAIN: "onnxruntime", "tensorflow": "tensorflow", "aten": "torch"}
+_OTHER_NAMES = {"ort": "onnxruntime", "onnx": "onnxruntime", "tf": "tensorflow", "pytorch": "torch"}
+
+
+def runtime_named(name: str) -> str:
+    plain = "".join(filter(str.isalnum, name.lower()))
+    plain = _OTHER_NAMES.get(plain, plain)
+    if plain not in _BY_DOMAIN.values():
+        raise InputError(f'unknown runtime "{name}"{suggest(plain, _BY_DOMAIN.values())}')
+    return plain
+
+
+def runtime_of(workload: Workload) -> str | None:
+    """The one that runs this model's ops."""
+    domains = {op.domain for op in workload.graph.ops}
+    return next((runtime for domain, runtime in _BY_DOMAIN.items() if domain in domains), None)
+
+
+def plain_provider(name: str | None) -> str:
+    """Takes CUDAExecutionProvider for "cuda"."""
+    return (name or CPU).strip().lower().removesuffix("executionprovider")
