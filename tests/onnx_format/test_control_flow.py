@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import forerun
 from forerun.errors import InputError
 from forerun.graph.work import Unknown
 from tests.onnx_format.small_models import assert_shapes_as_run, bind, matrix_flops, parse, weights
@@ -176,7 +177,7 @@ def test_scan_runs_once_per_slice():
 def test_choices_for_unknown_nodes_are_refused():
     with pytest.raises(InputError, match='did you mean "choice"'):
         bind(branching(), branches={"choise": True})
-    with pytest.raises(InputError, match="the model has none"):
+    with pytest.raises(InputError, match="the model runs none"):
         bind(branching(), trips={"choice": 2})
-    with pytest.raises(InputError, match="out of range"):
-        bind(looping(n=np.int64(1)), trips={"loop": -1})
+    with pytest.raises(InputError, match="not negative"):
+        forerun.load(looping(n=np.int64(1)), trips={"loop": -1})

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from forerun.errors import InputError
 from tests.onnx_format.small_models import (
     assert_shapes_as_run,
     bind,
@@ -187,3 +188,23 @@ def test_integer_arithmetic_that_sizes_a_range(a, b, delta, op_type):
     text = f"g () => (y) {{ limit = {op_type}(a, d)  y = Range(b, limit, delta) }}"
     right = abs(delta) if op_type == "Pow" else delta
     assert_shapes_as_run(parse(text, a=np.int64(a), b=np.int64(b), d=np.int64(right), delta=np.int64(delta)))
+
+
+def reshaping(target, allowzero):
+    text = f"g (float[batch,3,4] x) => (y) {{ y = Reshape<allowzero={allowzero}>(x, target) }}"
+    return parse(text, target=np.array(target))
+
+
+@pytest.mark.parametrize(("target", "allowzero"), [([0, -1], 1), ([2, 0, -1], 1), ([-1, 12], 0)])
+def test_an_empty_batch_is_reshaped_as_the_runtime_does(target, allowzero):
+    model = reshaping(target, allowzero)
+    del model.graph.initializer[:]  # a stored target would be refused by onnx's own inference
+    model.graph.input.append(onnx.helper.make_tensor_value_info("target", onnx.TensorProto.INT64, [None]))
+    real = session(model).run(None, {"x": np.ones((0, 3, 4), "float32"), "target": np.array(target)})[0]
+    assert bind(reshaping(target, allowzero), dims={"batch": 0}).graph.spec("y").shape == real.shape
+
+
+@pytest.mark.parametrize(("target", "allowzero"), [([0, -1], 0), ([0, 5, -1], 1)])
+def test_an_empty_batch_that_the_runtime_cannot_reshape_is_refused(target, allowzero):
+    with pytest.raises(InputError, match="could be any size"):
+        bind(reshaping(target, allowzero), dims={"batch": 0})

@@ -168,3 +168,35 @@ def test_a_graph_written_back_computes_the_same_on_every_branch(tf, build):
     bound = {name for names in stay_together(workload) for name in names}
     assert {node.name for node in workload.graph if node.repeats > 1} <= bound
     assert "PartitionedCall/Tanh" not in bound
+
+
+def test_a_loop_inside_calls_answers_to_a_part_of_its_name(tf, build):
+    def compute(x, n):
+        @tf.function(autograph=False)
+        def layer(y, n):
+            with tf.name_scope("rnn"):
+                return power(tf, y, lambda i: i < n, name="steps")
+
+        with tf.name_scope("first"):
+            x = layer(x, n)
+        with tf.name_scope("second"):
+            return layer(x, n)
+
+    graph = build(compute)
+    given = predict(graph, trips={"first": 3, "second/PartitionedCall/rnn/steps": 4})
+    assert (given.matrix_flops, given.inaccurate) == (7 * PRODUCT, False)
+    for ambiguous in ("steps", "rnn"):
+        with pytest.raises(InputError, match=r"more than one loop; name one of first/\S+, second/\S+$"):
+            predict(graph, trips={ambiguous: 3})
+
+
+def test_a_full_name_comes_before_the_end_of_another(tf, build):
+    def compute(x, n):
+        def outer(i, y):
+            return i + 1, power(tf, y, lambda j: j < n, name="loop")
+
+        return tf.while_loop(lambda i, y: i < n, outer, (0, x), name="loop")[1]
+
+    found = predict(build(compute), trips={"loop": 5})
+    assert found.matrix_flops == 5 * PRODUCT
+    assert [warning.count("1 trip by assumption") for warning in found.warnings] == [1]

@@ -166,3 +166,19 @@ def test_a_module_needs_inputs_that_it_can_take():
         forerun.load(nn.Linear(4, 4))
     with pytest.raises(forerun.InputError, match="cannot trace Linear"):
         forerun.load(nn.Linear(4, 4), example_inputs=torch.ones(5))
+
+
+def test_a_write_in_place_waits_for_earlier_reads_through_any_view():
+    def model(x):
+        y = x.sin()
+        before = y.t().cos()
+        y.add_(1)
+        return before, y.exp()
+
+    graph = forerun.load(Function(model), example_inputs=torch.ones(4, 4)).graph
+    assert "cos" in graph["add_"].after
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_warnings_of_an_export_are_not_passed_on():
+    assert predicted(nn.GRU(4, 6), (5, 2, 4)).warnings == []

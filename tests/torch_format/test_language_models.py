@@ -298,3 +298,14 @@ def test_a_sweep_has_the_figures_of_tokens_without_searching(small, cli, monkeyp
         102_400,
     )
     assert all(words in cli(*flags).out for words in ("1st token", "tokens/s", "100 KiB"))
+
+
+def test_an_idle_weight_is_held_with_its_block(small):
+    graph = forerun.load(small["t5"], mode="decode", dims={"batch": 1, "context": 9, "source": 9}).graph
+    assert graph["decoder.block.1.layer.1.EncDecAttention.k.weight"].group == "decoder/block.1"
+
+
+def test_there_are_no_shapes_to_learn(small):
+    options = {"on": "2xl4", "dims": {"batch": 1, "seq": 9}}
+    learnt = forerun.predict(small["llama"], static_shapes=False, **options)
+    assert learnt.to_dict() == forerun.predict(small["llama"], **options).to_dict()

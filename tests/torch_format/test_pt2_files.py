@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import forerun
 from forerun.errors import UnknownNameError
-from forerun.formats.torch.sizes import evaluate
+from forerun.formats.sizes import evaluate
 
 BATCH, SEQ = (f"Symbol('{name}', positive=True, integer=True)" for name in ("s77", "s27"))
 
@@ -98,7 +98,7 @@ def test_a_derived_dimension_is_solved_for_its_symbol(archive):
         ("--shape x=1,5,9", "contradicts the model"),
         ("--shape x=1,5,8 --dim seq=6", "other flags make that 6"),
         ("--dim seq=5 --mode decode", "is for hf: models"),
-        ("--dim seq=5 --trips loop=2", "no while_loop"),
+        ("--dim seq=5 --trips loop=2", "no loop is named"),
     ],
 )
 def test_sizes_that_the_program_cannot_take_are_refused(cli, archive, flags, message):
@@ -176,3 +176,10 @@ def test_an_unknown_name_is_told_from_other_bad_input(archive, given):
     with pytest.raises(UnknownNameError) as raised:
         forerun.load(archive(document()), **given)
     assert raised.value.name == "ghost"
+
+
+def test_what_is_often_given_in_place_of_a_program_gets_a_way_forward(cli, write):
+    assert "torch.export.save" in cli("predict", write("weights.pt", "PK")).error
+    assert "name it as hf:" in cli("predict", write("config.json", '{"model_type": "gpt2"}')).error
+    assert cli("predict", "Qwen/Qwen2.5-7B").error.endswith("hf:Qwen/Qwen2.5-7B")
+    assert "hf:" not in cli("predict", "models/absent.onnx").error

@@ -5,6 +5,7 @@ from math import prod
 
 from forerun.graph.op import Op
 from forerun.graph.tensor import BITS, TensorSpec
+from forerun.graph.work import SOFTMAX_FLOPS, Copy, Elementwise, Fused, Reduction, Work
 
 GELU_FLOPS = 5  # scale, erf, add, and two multiplications
 TANH_GELU_FLOPS = 8  # cube, scale, add, scale, tanh, add, and two multiplications
@@ -14,7 +15,7 @@ RMS_FLOPS = 3  # square, mean, divide
 STANDARDISE_FLOPS = 2 + RMS_FLOPS  # the mean is taken and subtracted first
 AFFINE_FLOPS = 2  # scale, shift
 BILINEAR_FLOPS = 8  # four taps
-FFT_FLOPS = 5  # per point and level of a radix-2 transform
+_FFT_FLOPS = 5  # per point and level of a radix-2 transform
 
 
 def product_dtype(operand: TensorSpec) -> str:
@@ -46,6 +47,28 @@ def from_axis(spec: TensorSpec, axis: int) -> tuple[int, int]:
 
 def channels_and_grid(spec: TensorSpec, channels_last: bool) -> tuple[int, tuple[int, ...]]:
     return (spec.dims[-1], spec.dims[1:-1]) if channels_last else (spec.dims[1], spec.dims[2:])
+
+
+def interpolation(op: Op, taps: int, samples: int) -> Work:
+    """Each tap is a multiply-add, and only what the taps reach is read."""
+    moved = bytes_touching(op, {0: samples * taps})
+    return Copy(moved_bytes=moved) if taps == 1 else Elementwise(samples, 2 * taps, moved_bytes=moved)
+
+
+def sampling(logits: TensorSpec, samples: TensorSpec) -> Work:
+    """A softmax per row, then a binary search per sample."""
+    rows, classes = along_axis(logits, -1)
+    return Fused((Reduction(rows, classes, SOFTMAX_FLOPS), Elementwise(samples.size, halvings(classes))))
+
+
+def sorting(rows: int, width: int) -> Reduction:
+    """n log2(n) comparisons for each row."""
+    return Reduction(rows, width, halvings(width))
+
+
+def transforms(count: int, points: int) -> Work:
+    """5 n log2(n) for each Fourier transform of n points."""
+    return Reduction(count, points, _FFT_FLOPS * halvings(points))
 
 
 def halvings(count: int) -> int:

@@ -1,11 +1,13 @@
 """From a path or a live object to the reader of its format."""
 
+import re
 from importlib import import_module
 from os import PathLike
 from pathlib import Path
 
 from forerun.errors import InputError, suggest
 from forerun.files import about
+from forerun.formats.messages import HOW_TO_EXPORT
 from forerun.graph.workload import Model
 
 # Each module has `read(source) -> Model`, and is imported only when it is needed.
@@ -16,6 +18,14 @@ _BY_CONTENT = {"saved_model.pb": "tensorflow", "saved_model.pbtxt": "tensorflow"
 _BY_CLASS = {"ModelProto": "onnx", "ExportedProgram": "torch.model"} | dict.fromkeys(
     ("GraphDef", "MetaGraphDef", "ConcreteFunction", "PolymorphicFunction", "KerasSaveable"), "tensorflow"
 )
+_REMEDIES = {
+    **dict.fromkeys(
+        (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".gguf"),
+        f"For a transformers model, give hf:ORG/NAME; for another module of PyTorch's, {HOW_TO_EXPORT}",
+    ),
+    **dict.fromkeys((".h5", ".hdf5"), 'Load it in Keras, and save it with model.save("model.keras")'),
+}
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -43,7 +53,11 @@ def open_model(source: object, example_inputs: object = None) -> Model:
 def _format_of(path: Path) -> str:
     if not path.exists():
         beside = [entry.name for entry in path.parent.glob(f"*{path.suffix}")] if path.suffix else []
-        raise InputError(f"no such file{suggest(path.name, beside, or_list=False)}")
+        hint = suggest(path.name, beside, or_list=False)
+        names_a_file = path.suffix.lower() in _BY_SUFFIX | _REMEDIES
+        if not hint and not names_a_file and _HUB_NAME.fullmatch(path.as_posix()):
+            hint = f"; a model on the Hugging Face hub is named as hf:{path.as_posix()}"
+        raise InputError(f"no such file{hint}")
     for marker, reader in _BY_CONTENT.items():
         if (path / marker).is_file():
             _check_start(path / marker)
@@ -53,9 +67,10 @@ def _format_of(path: Path) -> str:
     if not path.is_file():
         raise InputError(f"this is not a file, nor a folder that holds {' or '.join(_BY_CONTENT)}")
     _check_start(path)
-    if path.suffix.lower() not in _BY_SUFFIX:
-        raise InputError(f"not a format that forerun reads; it reads {', '.join(_BY_SUFFIX)}")
-    return _BY_SUFFIX[path.suffix.lower()]
+    if (suffix := path.suffix.lower()) not in _BY_SUFFIX:
+        remedy = f". {_REMEDIES[suffix]}" if suffix in _REMEDIES else f"; it reads {', '.join(_BY_SUFFIX)}"
+        raise InputError(f"not a format that forerun reads{remedy}")
+    return _BY_SUFFIX[suffix]
 
 
 def _check_start(path: Path) -> None:

@@ -146,6 +146,8 @@ def read(path: Path) -> TaskModel:
         raise
     except ValueError as error:
         raise InputError(f"not valid JSON, or truncated: {error}") from None
+    if isinstance(document, dict) and "model_type" in document:
+        raise InputError(f"this is a transformers configuration; name it as hf:{path}")
     return TaskModel(task_graph(document), path.name)
 
 

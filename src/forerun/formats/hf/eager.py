@@ -73,12 +73,20 @@ def _hold(name: str, tensors: Mapping[str, Meta], group: str) -> Call:
 
 
 def holding_idle(outline: Outline) -> Outline:
-    """Weights that this pass does not read are in memory all the same."""
+    """Weights that this pass does not read are in memory all the same, with their block if it runs."""
     read = {tensor for call in outline.calls for tensor in call.inputs}
     sources = [source for source in outline.sources if source.name in read or source.role != "buffer"]
-    idle = {source.name: source.meta for source in sources if source.name not in read}
-    held = [_hold("idle weights", idle, outline.calls[0].group)] if idle else []
-    return Outline(sources, [*held, *outline.calls], outline.outputs)
+    groups = dict.fromkeys(call.group for call in outline.calls)
+    idle: dict[str, dict[str, Meta]] = defaultdict(dict)
+    for name, _, meta in sources:
+        if name not in read:
+            block = next((group for group in groups if layer_of(name).startswith(f"{group}/")), None)
+            idle[block or next(iter(groups))][name] = meta
+    held = {group: _hold(f"idle weights of {group}", tensors, group) for group, tensors in idle.items()}
+    calls = []
+    for call in outline.calls:
+        calls += [held.pop(call.group), call] if call.group in held else [call]
+    return Outline(sources, calls, outline.outputs)
 
 
 def with_optimizer(trace: Trace, gradients: Held) -> Trace:

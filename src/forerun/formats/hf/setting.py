@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from forerun.errors import InputError, UnknownNameError, suggest
+from forerun.formats import messages
 from forerun.formats.flags import flag
 from forerun.graph.workload import Bindings
 
@@ -125,7 +126,7 @@ def _dims(name: str, facts: Facts, mode: str, given: Mapping[str, int]) -> tuple
     assumed = {"batch": 1, "source": given.get(length, 1)}
     usual = {"seq": 1, **dict(zip(IMAGE_DIMS, facts.image, strict=False))}
     warnings = [
-        f'dimension "{dim}" is taken as {size:,}; set it with {flag("dim", dim, "N")}'
+        messages.taken_as(dim, size)
         for dim, size in assumed.items()
         if dim in facts.dims and dim not in given
     ]

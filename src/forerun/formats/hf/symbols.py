@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_map_only
 from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 
 from forerun.errors import InputError
-from forerun.formats.torch.outline import Meta, Size
-from forerun.formats.torch.sizes import symbols_in
+from forerun.formats.sizes import Size, symbols_in
+from forerun.formats.torch.outline import Meta
 
 
 class Blank(NamedTuple):

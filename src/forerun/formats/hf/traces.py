@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from forerun.formats.sizes import evaluate
 from forerun.formats.torch.outline import Call, Meta, Outline
 from forerun.formats.torch.rules import writes_in_place
-from forerun.formats.torch.sizes import evaluate
 from forerun.formats.torch.template import Template
 
 

@@ -6,35 +6,17 @@ A joint node, which has the ONNX node's name, hands the body's results to the gr
 from collections.abc import Sequence
 from dataclasses import replace
 
-from forerun.errors import InputError, suggest
-from forerun.formats.flags import flag
+from forerun.errors import InputError
+from forerun.formats.choices import BRANCH_NAMES, branch_statement
 from forerun.formats.onnx.facts import Fact
 from forerun.formats.onnx.inference import DEPENDS_ON_DATA
 from forerun.formats.onnx.loops import LOOP_KINDS, Loop
-from forerun.formats.onnx.outline import Outline, Step
+from forerun.formats.onnx.outline import Step
 from forerun.formats.onnx.trips import Repetition, repeat
 from forerun.formats.onnx.walk import Trace, Walk
 from forerun.graph.graph import Node
 from forerun.graph.op import Op
 from forerun.graph.work import Constant, Copy, Free, Unknown, View, Weight, Work
-from forerun.graph.workload import Bindings
-
-_BRANCH_NAMES = {True: "then", False: "else"}
-
-
-def check_choices(outline: Outline, bindings: Bindings) -> None:
-    """Refuse branches and trips that are given for nodes that cannot take them."""
-    for chosen, op_types in ((bindings.branches, ["If"]), (bindings.trips, ["Loop", "Scan"])):
-        if not chosen:
-            continue
-        known = [step.name for step in outline.main.all_steps() if step.standard_type in op_types]
-        for name in chosen:
-            if name not in known:
-                nearest = suggest(name, known) or "; the model has none"
-                raise InputError(f'no {" or ".join(op_types)} node is named "{name}"{nearest}')
-    for name, trips in bindings.trips.items():
-        if not 0 <= trips < 2**63:
-            raise InputError(f"{flag('trips', name, trips)} is out of range")
 
 
 class ControlWalk(Walk):
@@ -57,7 +39,7 @@ class ControlWalk(Walk):
             self.skip(step)
 
     def _branch(self, step: Step) -> None:
-        bodies = {taken: step.bodies.get(f"{name}_branch") for taken, name in _BRANCH_NAMES.items()}
+        bodies = {taken: step.bodies.get(f"{name}_branch") for taken, name in BRANCH_NAMES.items()}
         sound = {t: body for t, body in bodies.items() if body and not body.inputs}
         if len(step.inputs) != 1 or [len(body.outputs) for body in sound.values()] != [len(step.outputs)] * 2:
             raise InputError(
@@ -77,14 +59,11 @@ class ControlWalk(Walk):
                 if known is not None or not (taken or traces):
                     raise
         taken = max(traces, key=lambda each: traces[each].cost) if known is None else bool(known)
-        statement = f'If "{step.name}" takes its {_BRANCH_NAMES[taken]} branch'
-        if known is None:
-            why = "the costlier" if len(traces) == 2 else "the only one that fits these sizes"
-            self.trace.warnings.append(
-                f"{statement} ({why}) by assumption; set it with {flag('branch', step.name, 'then')} or =else"
-            )
-        else:
-            self.trace.notes.append(statement + ("" if given is None else ", as given"))
+        why = "the costlier" if len(traces) == 2 else "the only one that fits these sizes"
+        statement = branch_statement(
+            "If", step.name, taken, assumed=known is None, given=given is not None, why=why
+        )
+        (self.trace.warnings if known is None else self.trace.notes).append(statement)
         gate = () if condition.constant else self._gate(step, "condition", step.inputs, (), ())
         self._keep(traces[taken], 1, gate)
         results = sound[taken].outputs

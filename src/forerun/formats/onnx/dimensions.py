@@ -1,24 +1,19 @@
 """Give numbers to the dimensions that a file leaves open."""
 
-import ast
-import operator
-from collections.abc import Callable, Collection, Mapping
+import re
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 
-from forerun.errors import InputError, UnknownNameError, some_of, suggest
+from forerun.errors import InputError, suggest
+from forerun.formats import messages
 from forerun.formats.flags import check_extents, fits, flag, shape_flag
 from forerun.formats.onnx.outline import Outline
 from forerun.formats.onnx.tensors import Declared
+from forerun.formats.sizes import evaluate, symbols_in
 from forerun.graph.tensor import Shape, TensorSpec
 from forerun.graph.workload import Bindings
 
-_OPERATORS: dict[type, Callable[[int, int], int]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-}
 _UNDECLARED = Declared(None, "unknown")
 
 
@@ -35,14 +30,12 @@ class Dimensions:
         for name in self.unused:
             if name not in _names_in(outline.declared.values()):
                 known = suggest(name, self._of_inputs) or "; the model's inputs have no named dimensions"
-                raise UnknownNameError(f'no dimension is named "{name}"{known}', name)
+                raise messages.unknown_dimension(name, known)
         for name, value in bindings.dims.items():
             check_extents(flag("dim", name, value), [value])
         for tensor, shape in bindings.shapes.items():
             if tensor not in outline.tensor_names:
-                raise UnknownNameError(
-                    f'no tensor is named "{tensor}"{suggest(tensor, outline.tensor_names)}', tensor
-                )
+                raise messages.unknown_tensor(tensor, outline.tensor_names)
             check_extents(shape_flag(tensor, tuple(shape)), shape)
             if tensor in self._inputs:
                 self._learn(tensor, tuple(shape))
@@ -50,7 +43,7 @@ class Dimensions:
     def _learn(self, tensor: str, shape: tuple[int, ...]) -> None:
         declared = self._inputs[tensor]
         if not fits(shape, declared.shape):
-            raise InputError(f"{shape_flag(tensor, shape)} contradicts the model, where it is {declared}")
+            raise InputError(messages.contradiction(tensor, shape, declared))
         for name, extent in zip(declared.shape or (), shape, strict=False):
             if isinstance(name, str):
                 if self._bindings.dims.get(name, extent) != extent:
@@ -69,7 +62,7 @@ class Dimensions:
             leading = (open_[tensor].shape or (1,))[0]
             for name in self._missing(leading) if isinstance(leading, str) else ():
                 self._values[name] = 1
-                warnings.append(f'dimension "{name}" is taken as 1; set it with {flag("dim", name, "N")}')
+                warnings.append(messages.taken_as(name, 1))
         specs = {}
         for tensor, declared in self._inputs.items():
             given = self._bindings.shapes.get(tensor)
@@ -85,9 +78,7 @@ class Dimensions:
         if refused := [tensor for tensor in incomplete if tensor in assumed]:
             raise self._unbound_error({tensor: specs[tensor] for tensor in refused})
         if incomplete:
-            warnings.append(
-                f"the size of input {some_of(incomplete)} is not known, and counts as 1 where open"
-            )
+            warnings.append(messages.counted_as_one(incomplete))
         return specs, warnings
 
     def resolve(self, declared: Declared, *, inner_only: bool = False) -> Shape | None:
@@ -104,14 +95,10 @@ class Dimensions:
     def _value(self, name: str) -> int | None:
         if name in self._values:
             return self._values[name]
-        expression = _expression(name)
-        if expression is None or self._missing(name):
+        if self._missing(name):
             return None
-        try:
-            value = _evaluate(expression, self._values)
-        except ZeroDivisionError:
-            value = -1
-        check_extents(f'dimension "{name}"', [value])
+        value = evaluate(name, self._values)
+        check_extents(f'dimension "{name}"', [value or 0])
         return value
 
     def _missing(self, name: str) -> list[str]:
@@ -126,12 +113,7 @@ class Dimensions:
             ]
             if dims is None or None in dims[1:]:
                 flags.append(shape_flag(tensor, spec.shape))
-        first = next(iter(specs))
-        others = f" (and {len(specs) - 1} more)" if len(specs) > 1 else ""
-        return InputError(
-            f'input "{first}"{others} has shape {self._inputs[first]}, with dimensions that have no value; '
-            f"add {' '.join(dict.fromkeys(flags))}"
-        )
+        return messages.open_inputs(list(specs), self._inputs[next(iter(specs))], flags)
 
 
 def _names_in(tensors: Collection[Declared]) -> dict[str, None]:
@@ -140,32 +122,10 @@ def _names_in(tensors: Collection[Declared]) -> dict[str, None]:
     return dict.fromkeys(term for name in dict.fromkeys(names) for term in (*_terms(name), name))
 
 
-def _terms(name: str) -> list[str]:
-    expression = _expression(name)
-    return [name] if expression is None else [n.id for n in ast.walk(expression) if isinstance(n, ast.Name)]
-
-
 @lru_cache(maxsize=1024)
-def _expression(name: str) -> ast.expr | None:
-    """A name such as "past + 1" as arithmetic on integers, if it is that. "batch-size" is a plain name."""
-    if len(name) > 200 or all(word.isidentifier() for word in name.split("-")):
-        return None
-    try:
-        tree = ast.parse(name, mode="eval").body
-    except (SyntaxError, ValueError):
-        return None
-    plain = all(
-        isinstance(node, (ast.BinOp, ast.Name, ast.Load, *_OPERATORS))
-        or (isinstance(node, ast.Constant) and isinstance(node.value, int))
-        for node in ast.walk(tree)
-    )
-    return tree if plain else None
-
-
-def _evaluate(tree: ast.expr, values: Mapping[str, int]) -> int:
-    match tree:
-        case ast.BinOp(left, sign, right):
-            return _OPERATORS[type(sign)](_evaluate(left, values), _evaluate(right, values))
-        case ast.Name(name):
-            return values[name]
-    return int(ast.literal_eval(tree))
+def _terms(name: str) -> Sequence[str]:
+    """Of arithmetic such as "past + 1". Anything else is a plain name, and so is "batch-size"."""
+    if len(name) <= 200 and not all(word.isidentifier() for word in re.split("[-/]", name)):
+        with suppress(InputError):
+            return symbols_in(name)
+    return (name,)

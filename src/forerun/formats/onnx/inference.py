@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from forerun.errors import InputError
+from forerun.formats.facts import Array
 from forerun.formats.onnx.facts import LEFT_OUT, Fact
 from forerun.formats.onnx.outline import Step
 from forerun.formats.onnx.sequences import CONTAINER_RULES
-from forerun.formats.onnx.tensors import Array, is_small
+from forerun.formats.onnx.tensors import is_small
 from forerun.formats.onnx.values import evaluate, settled
 from forerun.graph.op import Op
 from forerun.graph.registry import shape_rule

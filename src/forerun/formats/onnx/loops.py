@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from forerun.errors import InputError
-from forerun.formats.onnx.facts import Fact, common_spec, sequence_of
+from forerun.formats.facts import common_spec
+from forerun.formats.onnx.facts import Fact, sequence_of
 from forerun.formats.onnx.outline import Step
 from forerun.formats.onnx.sequences import MAX_ITEMS
 from forerun.graph.tensor import TensorSpec
@@ -124,10 +125,7 @@ class _SequenceMap(Loop):
         members = [
             (fact.items if trip is None else fact.items[trip:][:1]) if fact.items else () for fact in facts
         ]
-        return [
-            Fact(common_spec([m.spec for m in some or [fact]]))
-            for some, fact in zip(members, facts, strict=True)
-        ]
+        return [Fact(common_spec(some or [fact])) for some, fact in zip(members, facts, strict=True)]
 
     def stack(self, position: int, results: Sequence[Fact], trips: int) -> Fact:
         if self.limit is None or trips > MAX_ITEMS:
@@ -147,7 +145,7 @@ def _without(fact: Fact, axis: int) -> Fact:
 
 
 def _stacked(results: Sequence[Fact], count: int | None, axis: int) -> Fact:
-    spec = common_spec([result.spec for result in results])
+    spec = common_spec(results)
     if spec.shape is None:
         return Fact(spec)
     axis %= len(spec.shape) + 1

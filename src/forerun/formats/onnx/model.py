@@ -6,9 +6,11 @@ from pathlib import Path
 
 import onnx
 
-from forerun.errors import InputError, UnknownNameError, some_of, suggest
-from forerun.formats.flags import flag, shape_flag
-from forerun.formats.onnx.control import ControlWalk, check_choices
+from forerun.errors import InputError, some_of
+from forerun.formats import messages
+from forerun.formats.choices import with_full_names
+from forerun.formats.flags import flag
+from forerun.formats.onnx.control import ControlWalk
 from forerun.formats.onnx.dimensions import Dimensions
 from forerun.formats.onnx.outline import Outline
 from forerun.formats.onnx.parse import parse
@@ -18,8 +20,6 @@ from forerun.formats.onnx.tensors import text
 from forerun.formats.onnx.walk import Trace
 from forerun.graph.builder import graph_of
 from forerun.graph.workload import Bindings, Workload
-
-_MOST_BLOCKERS = 8
 
 
 def read(source: Path | onnx.ModelProto) -> "OnnxModel":
@@ -45,7 +45,10 @@ class OnnxModel:
 
     def bind(self, bindings: Bindings) -> Workload:
         main = self.outline.main
-        check_choices(self.outline, bindings)
+        if (bindings.branches or bindings.trips) and (
+            full := with_full_names(bindings, self._names_of("If"), self._names_of("Loop", "Scan"))
+        ):
+            return self.bind(full)
         dimensions = Dimensions(self.outline, bindings)
         fed = {tensor for name in bindings.feeds for tensor in self._tensors(name)} - set(main.inputs)
         fetches = bindings.fetches or main.outputs
@@ -67,9 +70,7 @@ class OnnxModel:
                 walk.take_quietly(step)
         for tensor in sorted(fed & needed):
             if not (spec := walk.facts[tensor].spec).known and not bindings.unknown_as_one:
-                raise InputError(
-                    f'the shape of fed tensor "{tensor}" is open; add {shape_flag(tensor, spec.shape)}'
-                )
+                raise messages.open_feed(tensor, spec.shape)
 
         tested = (step.inputs for step in main.all_steps() if step.standard_type == "OptionalHasElement")
         optional = dict.fromkeys(
@@ -88,6 +89,10 @@ class OnnxModel:
             bindings=bindings,
         )
 
+    def _names_of(self, *op_types: str) -> dict[str, str]:
+        steps = self.outline.main.all_steps()
+        return {step.name: step.name for step in steps if step.standard_type in op_types}
+
     def _tensors(self, name: str) -> Sequence[str]:
         """The tensors of the main graph that a feed or fetch means: by their name, or their node's."""
         main = self.outline.main
@@ -104,18 +109,15 @@ class OnnxModel:
                 return [step.outputs[int(port)]]
         if name in self.outline.tensor_names:
             raise InputError(f'"{name}" is inside a branch or a loop, so it cannot be fed or fetched')
-        raise UnknownNameError(f'no tensor or node is named "{name}"{suggest(name, tensors)}', name)
+        raise messages.unknown_tensor(name, tensors)
 
     def _blocked(self, trace: Trace) -> Iterable[str]:
-        for step, tensor, spec, cause in trace.blockers[:_MOST_BLOCKERS]:
+        tensors = []
+        for step, tensor, spec, cause in trace.blockers:
             if absent := self._absent_settings(step.inputs):
                 cause = f"follows from {some_of(absent)}, whose data is not in the model's folder"
-            yield (
-                f'the size of "{tensor}" ({step.type} node "{step.name}") {cause}; '
-                f"give it with {shape_flag(tensor, spec.shape)}"
-            )
-        if rest := trace.blockers[_MOST_BLOCKERS:]:
-            yield f"more tensors need --shape: {some_of(tensor for _, tensor, _, _ in rest)}"
+            tensors.append((tensor, spec.shape, f'({step.type} node "{step.name}") {cause}'))
+        return messages.open_sizes(tensors)
 
     def _absent_settings(self, tensors: Sequence[str]) -> list[str]:
         stored = self.outline.stored

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from forerun.formats.onnx.facts import Fact, common_spec, sequence_of
+from forerun.formats.facts import common_spec
+from forerun.formats.onnx.facts import Fact, sequence_of
 from forerun.formats.onnx.tensors import dtype_name
 from forerun.graph.op import Op
 from forerun.graph.tensor import TensorSpec
@@ -44,7 +45,7 @@ def _erase(op: Op, inputs: Facts) -> Fact:
 
 
 def _any_of(items: Facts) -> Fact:
-    return Fact(common_spec([item.spec for item in items]))
+    return Fact(common_spec(items))
 
 
 def _at(op: Op, inputs: Facts) -> Fact:

@@ -2,17 +2,15 @@
 
 from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 from onnx import TensorProto
 
 from forerun.errors import InputError
+from forerun.formats.facts import Array
 from forerun.graph.tensor import BITS, TensorSpec
-
-Array = NDArray[Any]
 
 MAX_VALUE_SIZE = 1024
 """The contents of a tensor are followed if it has at most this many elements."""

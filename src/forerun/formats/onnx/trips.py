@@ -9,8 +9,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from forerun.errors import InputError
-from forerun.formats.flags import flag
-from forerun.formats.onnx.facts import Fact, common_spec
+from forerun.formats.choices import trips_statement
+from forerun.formats.facts import common_spec
+from forerun.formats.onnx.facts import Fact
 from forerun.formats.onnx.loops import NO_LIMIT, Loop
 from forerun.formats.onnx.outline import Step
 from forerun.formats.onnx.walk import Trace, Walk
@@ -74,8 +75,7 @@ def repeat(walk: Walk, loop: Loop) -> Repetition:
     else:
         uneven, how = not steady, "all are costed as the first, as they are too many to follow"
         if not steady:
-            pairs = zip(initial, carried, strict=True)
-            carried = [Fact(common_spec([first.spec, second.spec])) for first, second in pairs]
+            carried = [Fact(common_spec(pair)) for pair in zip(initial, carried, strict=True)]
     if uneven:
         walk.trace.warnings.append(f'the trips of {loop.step.type} "{loop.step.name}" differ in size; {how}')
     walk.facts.update(chosen.facts)
@@ -102,15 +102,10 @@ def _no_trips(walk: Walk, loop: Loop, initial: list[Fact], entry: list[Fact]) ->
 
 
 def _state(walk: Walk, loop: Loop, trips: int, *, assumed: bool, given: bool) -> None:
-    name = loop.step.name
-    statement = f'{loop.step.type} "{name}" runs {trips:,} trip{"" if trips == 1 else "s"}'
-    if assumed:
-        limit = " (its limit)" if trips == loop.limit else ""
-        walk.trace.warnings.append(
-            f"{statement}{limit} by assumption; set it with {flag('trips', name, 'N')}"
-        )
-    else:
-        walk.trace.notes.append(statement + (", as given" if given else ""))
+    statement = trips_statement(
+        loop.step.type, loop.step.name, trips, assumed=assumed, given=given, at_limit=trips == loop.limit
+    )
+    (walk.trace.warnings if assumed else walk.trace.notes).append(statement)
 
 
 def _walk_trip(walk: Walk, loop: Loop, entry: list[Fact], steps: Sequence[Step] | None = None) -> _Trip:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from forerun.formats.facts import Array
 from forerun.formats.onnx.shapes.standard import node_proto
-from forerun.formats.onnx.tensors import Array
 from forerun.graph.op import Op
 
 Values = Sequence[Any]

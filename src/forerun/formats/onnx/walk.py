@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from forerun.errors import InputError
-from forerun.formats.flags import fits, shape_flag
+from forerun.formats import messages
+from forerun.formats.flags import fits
 from forerun.formats.onnx.dimensions import Dimensions
 from forerun.formats.onnx.facts import Fact
 from forerun.formats.onnx.inference import (
@@ -176,9 +177,7 @@ class Walk:
             spec = TensorSpec(shape, spec.dtype if declared.dtype == "unknown" else declared.dtype)
         if (given := self.bindings.shapes.get(tensor)) is not None:
             if not is_fed and not fits(given, fact.spec.shape):
-                raise InputError(
-                    f"{shape_flag(tensor, tuple(given))} contradicts the model, where it is {fact.spec}"
-                )
+                raise InputError(messages.contradiction(tensor, given, fact.spec))
             spec = replace(spec, shape=tuple(given))
         return Fact(spec) if is_fed else replace(fact, spec=spec)
 

@@ -3,12 +3,10 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from forerun.formats.facts import Array
 from forerun.formats.tensorflow.protos import DTYPES
 from forerun.graph.tensor import Shape, TensorSpec
-
-Array = NDArray[Any]
 
 MOST_ELEMENTS = 256
 """The contents of larger tensors are not followed."""

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from forerun.compiled import Flags, Indices
-from forerun.errors import InputError, UnknownNameError, suggest
+from forerun.errors import InputError
 from forerun.formats.tensorflow.kinds import IDENTITIES, Kind
 from forerun.graph.graph import CONTROL, Port
 from forerun.graph.walks import offsets, owners, take_runs, visit_order
@@ -80,9 +80,6 @@ class Body:
         if not (port or "0").isdecimal() or int(port or 0) >= outputs:
             raise InputError(f'there is no tensor "{tensor}": node "{name}" has {outputs} output(s)')
         return Port(node, int(port or 0))
-
-    def missing(self, tensor: str) -> InputError:
-        return UnknownNameError(f'no tensor or node is named "{tensor}"{suggest(tensor, self.names)}', tensor)
 
     def prefix(self, node: int, role: str = "") -> str:
         """What the names of an inlined body start with. No name of this body starts with it."""

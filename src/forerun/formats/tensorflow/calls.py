@@ -7,14 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from forerun.errors import InputError
+from forerun.formats.choices import BRANCH_NAMES
 from forerun.formats.tensorflow import kinds
-from forerun.formats.tensorflow.choices import (
-    BRANCH_NAMES,
-    Choices,
-    branch_remark,
-    trips_remark,
-    uneven_remark,
-)
+from forerun.formats.tensorflow.choices import Choices, branch_remark, trips_remark, uneven_remark
 from forerun.formats.tensorflow.facts import Fact, common_fact
 from forerun.formats.tensorflow.inference import Applied, Inference
 from forerun.formats.tensorflow.parse import Library

@@ -1,10 +1,10 @@
 """The user's word on branches, trips and inner tensors, and what is said back about them."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import TypeVar
 
-from forerun.errors import InputError, suggest
-from forerun.formats.flags import flag
+from forerun.formats.choices import branch_statement, trips_statement, with_full_names
 from forerun.formats.tensorflow.body import Body
 from forerun.formats.tensorflow.trace import Remark
 from forerun.graph.graph import CONTROL, Port
@@ -12,7 +12,6 @@ from forerun.graph.tensor import Shape
 from forerun.graph.workload import Bindings
 
 _Choice = TypeVar("_Choice")
-BRANCH_NAMES = {True: "then", False: "else"}
 
 
 class Choices:
@@ -31,16 +30,20 @@ class Choices:
             *tensors,
             *(name.removeprefix("^") for name in wanted),
         ]
-        self._conditionals: dict[str, None] = {}
-        self._loops: dict[str, None] = {}
+        self._conditionals: dict[str, str] = {}
+        self._loops: dict[str, str] = {}
 
-    def reach_into(self, prefix: str) -> bool:
+    def may_differ_in(self, prefix: str) -> bool:
+        """Whether a body has to be walked under this name. A choice may be meant for any of them."""
+        return bool(self._bindings.branches or self._bindings.trips) or self._reach_into(prefix)
+
+    def _reach_into(self, prefix: str) -> bool:
         return any(name.startswith(prefix) for name in self._names)
 
     def concern(self, node: str) -> bool:
         """Whether something was said of this node's choice or of its inside."""
         chosen = node in self._bindings.branches or node in self._bindings.trips
-        return chosen or self.reach_into(f"{node}/") or self.reach_into(f"{node}_/")
+        return chosen or self._reach_into(f"{node}/") or self._reach_into(f"{node}_/")
 
     def branch(self, names: Iterable[str]) -> bool | None:
         return _chosen(names, self._bindings.branches, self._conditionals)
@@ -55,42 +58,25 @@ class Choices:
         found = ((body.port(name), shape) for name, shape in inside.items())
         return {source: shape for source, shape in found if source and source.port != CONTROL}
 
-    def check_all_were_met(self) -> None:
-        for given, met, what in (
-            (self._bindings.branches, self._conditionals, "conditional"),
-            (self._bindings.trips, self._loops, "loop"),
-        ):
-            for name in given:
-                if name not in met:
-                    nearest = suggest(name, met) or "; the model runs none"
-                    raise InputError(f'no {what} is named "{name}"{nearest}')
+    def with_full_names(self) -> Bindings | None:
+        """After the walk, which is where full names are learnt."""
+        return with_full_names(self._bindings, self._conditionals, self._loops)
 
 
-def _chosen(names: Iterable[str], given: Mapping[str, _Choice], met: dict[str, None]) -> _Choice | None:
-    listed = dict.fromkeys(names)
-    met.update(listed)
+def _chosen(names: Iterable[str], given: Mapping[str, _Choice], met: dict[str, str]) -> _Choice | None:
+    """Messages use the first name."""
+    listed = list(names)
+    met.update(dict.fromkeys(listed, listed[0]))
     return next((given[name] for name in listed if name in given), None)
 
 
 def branch_remark(node: int, subject: str, taken: bool, *, assumed: bool, given: bool) -> Remark:
-    def text(name: str) -> str:
-        statement = f'conditional "{name}" takes its {BRANCH_NAMES[taken]} branch'
-        if assumed:
-            how = f"{flag('branch', name, 'then')} or =else"
-            return f"{statement} (the costlier) by assumption; set it with {how}"
-        return statement + (", as given" if given else "")
-
+    text = partial(branch_statement, "conditional", taken=taken, assumed=assumed, given=given)
     return Remark(node, subject, text, assumed)
 
 
 def trips_remark(node: int, subject: str, trips: int, *, assumed: bool, given: bool) -> Remark:
-    def text(name: str) -> str:
-        statement = f'loop "{name}" runs {trips:,} trip{"" if trips == 1 else "s"}'
-        if assumed:
-            limit = " (its limit)" if trips > 1 else ""
-            return f"{statement}{limit} by assumption; set it with {flag('trips', name, 'N')}"
-        return statement + (", as given" if given else "")
-
+    text = partial(trips_statement, "loop", trips=trips, assumed=assumed, given=given, at_limit=trips > 1)
     return Remark(node, subject, text, assumed)
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from forerun.compiled import Flags
-from forerun.errors import InputError, UnknownNameError, some_of, suggest
+from forerun.errors import InputError, suggest
+from forerun.formats import messages
 from forerun.formats.flags import check_extents, flag, shape_flag
 from forerun.formats.tensorflow import kinds
 from forerun.formats.tensorflow.body import Body
@@ -34,7 +35,7 @@ def bind_inputs(
                 suggest(name, [BATCH], or_list=False)
                 or f'; TensorFlow has only "{BATCH}", and --shape for others'
             )
-            raise UnknownNameError(f'no dimension is named "{name}"{hint}', name)
+            raise messages.unknown_dimension(name, hint)
         check_extents(flag("dim", name, extent), [extent])
     declared = {
         node: declared_shape(body.kind_at(node).attributes) for node in body.of_types(kinds.PLACEHOLDERS)
@@ -53,24 +54,19 @@ def bind_inputs(
     if batch is None and not bindings.unknown_as_one:
         batch, batched = 1, [node for node in batched if helpful[node] and node not in given]
         if batched:
-            warnings.append(f'dimension "{BATCH}" is taken as 1; set it with {flag("dim", BATCH, "N")}')
-    shapes = {node: (batch, *(declared[node] or ())[1:]) for node in batched if batch is not None} | dict(
-        given
-    )
+            warnings.append(messages.taken_as(BATCH, 1))
+    shapes: dict[int, Shape] = {
+        node: (batch, *(declared[node] or ())[1:]) for node in batched if batch is not None
+    }
+    shapes |= given
 
     incomplete = {}
     for node, shape in (declared | shapes).items():
         if needed[node] and (shape is None or None in shape) and BITS[dtype := body.kind_at(node).dtypes[0]]:
             incomplete[labels.get(body.names[node], body.names[node])] = TensorSpec(shape, dtype)
     if incomplete and not bindings.unknown_as_one:
-        first, spec = next(iter(incomplete.items()))
-        others = f" (and {len(incomplete) - 1} more)" if len(incomplete) > 1 else ""
-        flags = some_of(shape_flag(name, spec.shape) for name, spec in incomplete.items()).replace(
-            ", --", " --"
-        )
-        raise InputError(
-            f'input "{first}"{others} is {spec}, with dimensions that have no value; add {flags}'
-        )
+        flags = (shape_flag(name, spec.shape) for name, spec in incomplete.items())
+        raise messages.open_inputs(list(incomplete), next(iter(incomplete.values())), flags)
     if incomplete:
-        warnings.append(f"the size of input {some_of(incomplete)} is not known, and counts as 1 where open")
+        warnings.append(messages.counted_as_one(incomplete))
     return {Port(node, 0): shape for node, shape in shapes.items()}, warnings

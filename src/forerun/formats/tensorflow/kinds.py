@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from forerun.errors import InputError
+from forerun.formats.facts import Array
 from forerun.formats.tensorflow import wire
-from forerun.formats.tensorflow.attributes import Array, contents, has_type, plain, spec_of
+from forerun.formats.tensorflow.attributes import contents, has_type, plain, spec_of
 from forerun.formats.tensorflow.protos import AttrValue, NodeDef
 from forerun.formats.tensorflow.signatures import Signature, signature
 from forerun.graph.tensor import TensorSpec

@@ -10,6 +10,7 @@ import numpy as np
 from forerun.collector import collector_paused
 from forerun.compiled import Flags
 from forerun.errors import InputError, some_of, suggest
+from forerun.formats import messages
 from forerun.formats.flags import check_extents, shape_flag
 from forerun.formats.tensorflow import kinds
 from forerun.formats.tensorflow.assemble import assemble
@@ -25,7 +26,6 @@ from forerun.graph.tensor import Shape
 from forerun.graph.workload import Bindings, Workload
 
 DEFAULT_SIGNATURE = "serving_default"
-_MOST_BLOCKERS = 8
 
 
 class Entry(NamedTuple):
@@ -74,10 +74,11 @@ class TensorFlowModel:
         choices = Choices(bindings, inner, inside)
         inline = not bindings.unknown_as_one if inline is None else inline
         trace = Walk(self.library, inference, choices, inline=inline).main(body, inputs)
+        if full := choices.with_full_names():
+            return self.bind(full, inline=inline)
         for node, problem in trace.problems.items():
             if needed[node]:
                 raise located(problem, body.names[node])
-        choices.check_all_were_met()
         for name, node in zip(fetches, roots, strict=False):
             if node in trace.dead:
                 raise InputError(f'"{name}" is on a branch that is not taken; choose it with --branch')
@@ -93,9 +94,7 @@ class TensorFlowModel:
             graph.port(name)  # refuses a name that is not there
         for name in inner:
             if not (spec := graph.spec(name)).known and name in feeds and not bindings.unknown_as_one:
-                raise InputError(
-                    f'the shape of fed tensor "{name}" is open; add {shape_flag(name, spec.shape)}'
-                )
+                raise messages.open_feed(name, spec.shape)
         placeholders = [body.names[node] for node in body.of_types(kinds.PLACEHOLDERS) if needed[node]]
         return Workload(
             graph,
@@ -138,7 +137,7 @@ def _holder(body: Body, tensor: str) -> int:
         for name in (scope, scope.rstrip("_")):
             if (node := body.find(name)) is not None and body.kind_at(node).has_body:
                 return node
-    raise body.missing(tensor)
+    raise messages.unknown_tensor(tensor, body.names)
 
 
 def _split(
@@ -174,13 +173,13 @@ def _blocked(graph: Graph, needed: Flags) -> Iterator[str]:
     """Name the tensors at which shapes stop being known."""
     opens = np.array([op.unknown_shapes and all(s is None or s.known for s in op.inputs) for op in graph.ops])
     tensors = [
-        (graph.tensor_name(Port(node, port)), graph.op_at(node), spec)
+        (
+            graph.tensor_name(Port(node, port)),
+            spec.shape,
+            f"({graph.op_at(node).type}) is not known before the run",
+        )
         for node in np.flatnonzero(opens[graph.op_index] & needed).tolist()
         for port, spec in enumerate(graph.op_at(node).outputs)
         if not spec.known and spec.dtype not in ("string", "resource", "variant")
     ]
-    for tensor, op, spec in tensors[:_MOST_BLOCKERS]:
-        flag = shape_flag(tensor, spec.shape)
-        yield f'the size of "{tensor}" ({op.type}) is not known before the run; give it with {flag}'
-    if rest := tensors[_MOST_BLOCKERS:]:
-        yield f"more tensors need --shape: {some_of(tensor for tensor, _, _ in rest)}"
+    return messages.open_sizes(tensors)

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from forerun.formats.facts import common_spec
 from forerun.formats.tensorflow import kinds
-from forerun.formats.tensorflow.facts import Fact, common_shape
+from forerun.formats.tensorflow.facts import Fact
 from forerun.formats.tensorflow.handles import HANDED_ON
 from forerun.formats.tensorflow.inference import Inference
 from forerun.formats.tensorflow.trace import Trace
 from forerun.formats.tensorflow.values import EVALUATED
 from forerun.graph.graph import Port
-from forerun.graph.tensor import TensorSpec
 
 _MOST_FOLLOWED_NODES = 20_000
 """For a counter that does not go in equal steps, and so is followed trip by trip."""
@@ -179,11 +179,7 @@ def after_loop(first: Fact, second: Fact, trips: int) -> Fact:
     if first.length is not None and second.length is not None:
         length = first.length + trips * (second.length - first.length)
     steady = trips == 1 or not is_uneven(first, second)
-    spec = (
-        second.spec
-        if steady
-        else TensorSpec(common_shape([first.spec.shape, second.spec.shape]), first.spec.dtype)
-    )
+    spec = second.spec if steady else common_spec([first, second])
     return Fact(spec, held=second.held, length=length)
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from forerun.formats.tensorflow.attributes import MOST_ELEMENTS, VALUE_FIELDS, Array
+from forerun.formats.facts import Array
+from forerun.formats.tensorflow.attributes import MOST_ELEMENTS, VALUE_FIELDS
 from forerun.formats.tensorflow.facts import Fact
 from forerun.formats.tensorflow.handles import HANDED_ON
 from forerun.formats.tensorflow.shapes.arithmetic import gradient_axes

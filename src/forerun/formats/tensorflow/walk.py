@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from forerun.errors import InputError
-from forerun.formats.flags import fits, shape_flag
+from forerun.formats import messages
+from forerun.formats.flags import fits
 from forerun.formats.tensorflow import kinds
 from forerun.formats.tensorflow.body import Body
 from forerun.formats.tensorflow.calls import Calls
@@ -40,7 +41,7 @@ class Walk:
 
     def _function(self, name: str, arguments: Sequence[Fact], prefix: str) -> Trace:
         arguments = [self._inference.shared(fact) for fact in arguments]
-        key = (name, self._choices.reach_into(prefix) and prefix, *arguments)
+        key = (name, self._choices.may_differ_in(prefix) and prefix, *arguments)
         if key not in self._traces:
             if name in self._calling:
                 raise InputError(f'the function "{name}" calls itself, so its work cannot be counted')
@@ -159,9 +160,7 @@ class Walk:
                     fact = Fact(TensorSpec(kind.attributes.get("shape"), fact.spec.dtype))
                 if shape is not None and not fits(shape, fact.spec.shape):
                     tensor = default_tensor_name(prefix + trace.body.names[node], port)
-                    raise LocatedError(
-                        f"{shape_flag(tensor, shape)} contradicts the model, where it is {fact.spec}"
-                    )
+                    raise LocatedError(messages.contradiction(tensor, shape, fact.spec))
                 spec = fact.spec if shape is None else TensorSpec(shape, fact.spec.dtype)
                 outputs[port] = replace(fact.varying(), spec=spec)
         if node in trace.expansions or node in trace.problems:

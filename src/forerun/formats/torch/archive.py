@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.errors import InputError, some_of
+from forerun.formats.messages import HOW_TO_EXPORT
 
 MOST_BYTES = 512 << 20
 # torch stores its members as they are. JSON that is packed again shrinks to about a fiftieth.
@@ -15,7 +16,6 @@ _MOST_SHRINKAGE = 200
 _SMALL_BYTES = 16 << 20
 _PROGRAM = re.compile(r"(?:[^/]+/)?models/([^/]+)\.json")
 _OLD_PROGRAM = "serialized_exported_program.json"
-_HOW = "save it with torch.export.save(torch.export.export(module, inputs), path)"
 
 
 def program_document(path: Path) -> Any:
@@ -28,7 +28,7 @@ def program_document(path: Path) -> Any:
                     f"{MOST_BYTES >> 20} MiB, and {_MOST_SHRINKAGE} times the packed size"
                 )
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                raise InputError(f"it is packed in a way that torch does not read; {_HOW}")
+                raise InputError(f"it is packed in a way that torch does not read; {HOW_TO_EXPORT}")
             with archive.open(member) as stream:
                 text = stream.read(member.file_size)
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError) as error:
@@ -48,7 +48,11 @@ def _program_name(members: list[str]) -> str:
     if _OLD_PROGRAM in members:
         return _OLD_PROGRAM
     if any("/aotinductor/" in name for name in members):
-        raise InputError(f"this is an AOTInductor package, which holds compiled code and no graph; {_HOW}")
+        raise InputError(
+            f"this is an AOTInductor package, which holds compiled code and no graph; {HOW_TO_EXPORT}"
+        )
     if any(name.endswith("data.pkl") for name in members):
-        raise InputError(f"this is a pickle from torch.save or TorchScript, not an exported program; {_HOW}")
+        raise InputError(
+            f"this is a pickle from torch.save or TorchScript, not an exported program; {HOW_TO_EXPORT}"
+        )
     raise InputError("this zip archive holds no exported program (models/model.json)")

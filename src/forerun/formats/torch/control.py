@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from forerun.errors import InputError, suggest
-from forerun.formats.flags import flag
+from forerun.errors import InputError
+from forerun.formats.choices import branch_statement, trips_statement
+from forerun.formats.sizes import evaluate
 from forerun.formats.torch.ops import OpMaker
 from forerun.formats.torch.outline import Body, Call, Meta, Outline, own_signature
-from forerun.formats.torch.sizes import evaluate
 from forerun.graph.workload import Bindings
 
 _WRAPPERS = (
@@ -21,18 +21,14 @@ class Inliner:
     def __init__(self, bindings: Bindings, values: Mapping[str, int]) -> None:
         self._bindings, self._values = bindings, values
         self._calls: list[Call] = []
-        self._choices: dict[str, list[str]] = {"cond": [], "while_loop": []}
+        self.conditionals: dict[str, str] = {}
+        self.loops: dict[str, str] = {}
         self.warnings: list[str] = []
         self.notes: list[str] = []
 
     def flatten(self, outline: Outline) -> Outline:
         names = tuple(source.name for source in outline.sources)
         outputs = self._inline(Body(names, outline.calls, outline.outputs), names, "", 1)
-        for op_type, given in (("cond", self._bindings.branches), ("while_loop", self._bindings.trips)):
-            for name in given.keys() - self._choices[op_type]:
-                raise InputError(
-                    f'no {op_type} that runs is named "{name}"{suggest(name, self._choices[op_type])}'
-                )
         return Outline(outline.sources, self._calls, outputs)
 
     def _inline(self, body: Body, arguments: Sequence[str], scope: str, repeats: int) -> tuple[str, ...]:
@@ -61,8 +57,7 @@ class Inliner:
         op_type = call.signature.type
         if len(call.bodies) == 1 and op_type in _WRAPPERS:
             return self._inline(call.bodies[0], call.inputs, f"{call.name}/", call.repeats)
-        if len(call.bodies) == 2 and op_type in self._choices:
-            self._choices[op_type].append(call.name)
+        if len(call.bodies) == 2 and op_type in ("cond", "while_loop"):
             (self._branch if op_type == "cond" else self._loop)(call)
         elif len(call.bodies) == 1 and _STEPPED_OPERAND.get(op_type) in call.signature.operands:
             self._scan(call)
@@ -71,6 +66,7 @@ class Inliner:
         return call.outputs
 
     def _branch(self, call: Call) -> None:
+        self.conditionals[call.name] = call.name
         on_data = call.signature.operands[:1] == ("0",)
         taken: int | None = self._bindings.branches.get(call.name)
         if taken is None and not on_data:
@@ -78,23 +74,17 @@ class Inliner:
         assumed = taken is None
         if assumed:
             taken = self._cost(call.bodies[0]) >= self._cost(call.bodies[1])
-        statement = f'cond "{call.name}" takes its {"then" if taken else "else"} branch'
-        if assumed:
-            how = flag("branch", call.name, "then")
-            self.warnings.append(f"{statement} (the costlier) by assumption; set it with {how} or =else")
-        else:
-            self.notes.append(statement)
+        given = call.name in self._bindings.branches
+        statement = branch_statement("cond", call.name, bool(taken), assumed=assumed, given=given)
+        (self.warnings if assumed else self.notes).append(statement)
         results = self._inline(call.bodies[not taken], call.inputs[on_data:], f"{call.name}/", call.repeats)
         self._join(call, "assumed" if assumed else "join", results, on_data)
 
     def _loop(self, call: Call) -> None:
-        trips = self._bindings.trips.get(call.name)
-        if assumed := trips is None:
-            how = flag("trips", call.name, "N")
-            self.warnings.append(f'while_loop "{call.name}" is taken to run once; set its trips with {how}')
-        else:
-            self.notes.append(f'while_loop "{call.name}" runs {trips:,} times, as given')
-        trips = 1 if trips is None else trips
+        self.loops[call.name] = call.name
+        trips, assumed = self._bindings.trips.get(call.name, 1), call.name not in self._bindings.trips
+        statement = trips_statement("while_loop", call.name, trips, assumed=assumed, given=not assumed)
+        (self.warnings if assumed else self.notes).append(statement)
         test, body = call.bodies
         tested = self._inline(test, call.inputs, f"{call.name}/test/", call.repeats * (trips + 1))
         results = call.inputs[: len(call.outputs)]
@@ -107,7 +97,7 @@ class Inliner:
         stepped = signature.inputs[signature.operands.index(_STEPPED_OPERAND[signature.type])]
         trips = evaluate(stepped.sizes[0], self._values) if stepped.sizes else 1
         results = self._inline(call.bodies[0], call.inputs, f"{call.name}/", call.repeats * (trips or 1))
-        self.notes.append(f'{signature.type} "{call.name}" runs {trips or 1:,} times')
+        self.notes.append(trips_statement(signature.type, call.name, trips or 1))
         self._join(call, "stack_trips", results)
 
     def _join(self, call: Call, how: str, results: Sequence[str], conditions: int = 0) -> None:

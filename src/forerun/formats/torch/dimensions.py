@@ -3,11 +3,12 @@
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 
-from forerun.errors import InputError, UnknownNameError, suggest
+from forerun.errors import InputError, suggest
+from forerun.formats import messages
 from forerun.formats.flags import check_extents, fits, flag, shape_flag
-from forerun.formats.torch.outline import Meta, Size
+from forerun.formats.sizes import Size, evaluate, symbols_in
+from forerun.formats.torch.outline import Meta
 from forerun.formats.torch.parse import Program
-from forerun.formats.torch.sizes import evaluate, symbols_in
 from forerun.graph.workload import Bindings
 
 
@@ -31,7 +32,7 @@ class Dimensions:
         for name, value in bindings.dims.items():
             if name not in self._sizes:
                 known = suggest(name, self._sizes) or "; the program was exported with fixed shapes"
-                raise UnknownNameError(f'no dimension is named "{name}"{known}', name)
+                raise messages.unknown_dimension(name, known)
             given.append((self._sizes[name], value, flag("dim", name, value)))
         for tensor, shape in bindings.shapes.items():
             given += self._given_by_shape(tensor, shape)
@@ -66,10 +67,10 @@ class Dimensions:
     def _given_by_shape(self, tensor: str, shape: Sequence[int]) -> list[tuple[Size, int, str]]:
         tensors = self._inputs | self._made
         if tensor not in tensors:
-            raise UnknownNameError(f'no tensor is named "{tensor}"{suggest(tensor, tensors)}', tensor)
+            raise messages.unknown_tensor(tensor, tensors)
         how, meta = shape_flag(tensor, tuple(shape)), tensors[tensor]
         if not fits(shape, meta.sizes):
-            raise InputError(f"{how} contradicts the model, where it is {self._described(meta)}")
+            raise InputError(messages.contradiction(tensor, shape, self._described(meta)))
         return [(size, extent, how) for size, extent in zip(meta.sizes, shape, strict=True)]
 
     def _open(self, size: Size) -> list[str]:
@@ -99,9 +100,7 @@ class Dimensions:
                     self.values[symbol] = least = max(1, self._range(symbol)[0])
                     name = self._name(symbol)
                     taken = evaluate(self._sizes[name], self.values) or least
-                    self.warnings.append(
-                        f'dimension "{name}" is taken as {taken}; set it with {flag("dim", name, "N")}'
-                    )
+                    self.warnings.append(messages.taken_as(name, taken))
             self._refuse_open_inputs()
         self._check_limits()
         self._warn_of_data()
@@ -112,12 +111,9 @@ class Dimensions:
 
     def _refuse_open_inputs(self) -> None:
         open_ = {tensor: symbols for tensor, meta in self._inputs.items() if (symbols := self._open_in(meta))}
-        for tensor in open_:
-            flags = dict.fromkeys(flag("dim", self._name(s), "N") for each in open_.values() for s in each)
-            raise InputError(
-                f'input "{tensor}" has shape {self._described(self._inputs[tensor])}, '
-                f"with dimensions that have no value; add {' '.join(flags)}"
-            )
+        if open_:
+            flags = (flag("dim", self._name(symbol), "N") for symbols in open_.values() for symbol in symbols)
+            raise messages.open_inputs(list(open_), self._described(self._inputs[next(iter(open_))]), flags)
 
     def _range(self, symbol: str) -> tuple[int, int | None]:
         """Export reasons as if sizes were at least 2, and then lets 0 and 1 in all the same."""
@@ -138,10 +134,10 @@ class Dimensions:
 
     def _warn_of_data(self) -> None:
         seen = {symbol for meta in self._inputs.values() for symbol in self._open_in(meta)}
+        tensors = []
         for tensor, meta in self._made.items():
             if fresh := set(self._open_in(meta)) - seen:
                 seen |= fresh
                 shape = tuple(evaluate(size, self.values) for size in meta.sizes)
-                self.warnings.append(
-                    f'the size of "{tensor}" depends on data; give it with {shape_flag(tensor, shape)}'
-                )
+                tensors.append((tensor, shape, "depends on data"))
+        self.warnings += messages.open_sizes(tensors)

@@ -1,5 +1,6 @@
 """Exported programs and modules in memory. They are described as a file would be, without their weights."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -18,7 +19,8 @@ def read_module(module: Any, example_inputs: object) -> TorchModel:
     keywords = dict(example_inputs) if isinstance(example_inputs, Mapping) else {}
     arguments = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)
     try:
-        exported = torch.export.export(module, () if keywords else arguments, keywords, strict=False)
+        with warnings.catch_warnings(action="ignore"):  # they are about running the export, which is ours
+            exported = torch.export.export(module, () if keywords else arguments, keywords, strict=False)
     except Exception as error:  # the module's own code runs, and may raise anything
         raise InputError(
             f"torch.export cannot trace {name} with these inputs: {first_line(error)}"

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.errors import InputError
+from forerun.formats.choices import with_full_names
 from forerun.formats.torch.archive import program_document
 from forerun.formats.torch.control import Inliner
 from forerun.formats.torch.dimensions import Dimensions
@@ -40,7 +41,10 @@ class TorchModel:
         dimensions = Dimensions(self.program, bindings)
         values = dimensions.complete()
         inliner = Inliner(bindings, values)
-        template = wire(inliner.flatten(self.program.outline))
+        outline = inliner.flatten(self.program.outline)
+        if full := with_full_names(bindings, inliner.conditionals, inliner.loops):
+            return self.bind(full)
+        template = wire(outline)
         graph = template.bind(OpMaker(values))
         for tensor in (*bindings.feeds, *bindings.fetches):
             graph.port(tensor)  # refuses a name that is not there

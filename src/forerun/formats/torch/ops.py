@@ -5,9 +5,9 @@ from dataclasses import replace
 from math import prod
 
 from forerun.formats.counting import bytes_touching
+from forerun.formats.sizes import evaluate
 from forerun.formats.torch import rules
 from forerun.formats.torch.outline import OWN, Meta, Signature
-from forerun.formats.torch.sizes import evaluate
 from forerun.graph.op import Op
 from forerun.graph.registry import with_work
 from forerun.graph.tensor import TensorSpec

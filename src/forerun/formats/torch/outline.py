@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+from forerun.formats.sizes import Size
+
 ATEN = "aten"
 OWN = "forerun"
 """The domain of calls that stand for no one op of PyTorch's."""
-
-Size = int | str
-"""A number, or an expression that `sizes.evaluate` reads."""
 
 Role = Literal["input", "parameter", "scales", "buffer", "cache", "optimizer"]
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from forerun.errors import InputError
+from forerun.formats.sizes import Size
 from forerun.formats.torch.outline import (
     ATEN,
     Body,
@@ -12,7 +13,6 @@ from forerun.formats.torch.outline import (
     Outline,
     Role,
     Signature,
-    Size,
     Source,
     layer_of,
 )

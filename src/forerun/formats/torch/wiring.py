@@ -1,5 +1,7 @@
 """From a flat outline to a template: the edges, and the order that writes in place impose."""
 
+from collections import defaultdict
+
 import numpy as np
 
 from forerun.errors import InputError
@@ -33,6 +35,8 @@ class _Wiring:
         self._weights = {source.name for source in outline.sources if source.role in ("parameter", "scales")}
         self._base: dict[str, str] = {}
         self._last_writer: dict[str, int] = {}
+        self._readers: dict[str, list[int]] = defaultdict(list)
+        """By base tensor: the nodes that have read it since it was last written."""
         self._kinds: dict[tuple[str, str], tuple[bool, bool]] = {}
 
         group = {tensor: call.group for call in reversed(outline.calls) for tensor in call.inputs}
@@ -96,12 +100,7 @@ class _Wiring:
         key = Applied(signature, constant, reads_stored, in_place and base in self._stored)
 
         self._edges += [self._ports[tensor] for tensor in inputs]
-        if self._last_writer:  # what is written through one view shows in all others
-            writers = {self._last_writer.get(self._base.get(tensor, tensor)) for tensor in inputs}
-            read = {self._ports[tensor][0] for tensor in inputs}
-            self._edges += [(writer, CONTROL) for writer in writers - read if writer is not None]
-        if in_place:
-            self._last_writer[base] = len(self._rows)
+        self._order_with_writes(inputs, base if in_place else None)
         self._node(name, key, (f"{name} (done)",) if key.writes_stored else outputs, group, layer, repeats)
 
         if base:
@@ -115,6 +114,19 @@ class _Wiring:
             self.reuses[outputs[0]] = inputs[0]
         if in_place or not outputs:
             self.effects.append(name)
+
+    def _order_with_writes(self, inputs: tuple[str, ...], written: str | None) -> None:
+        """A read waits for the last write through any view, and a write for the reads before it."""
+        node, bases = len(self._rows), {self._base.get(tensor, tensor) for tensor in inputs}
+        earlier = {self._last_writer[base] for base in bases if base in self._last_writer}
+        if written is not None:
+            earlier.update(self._readers.pop(written, ()))
+            self._last_writer[written] = node
+        for base in bases.difference([written]):
+            self._readers[base].append(node)
+        if earlier:
+            read = {self._ports[tensor][0] for tensor in inputs}
+            self._edges += [(other, CONTROL) for other in sorted(earlier - read)]
 
     def _show_written(self, call: Call) -> None:
         """A stored tensor has no buffer to hand on, so the result is a view that waits for the write."""

@@ -3,12 +3,14 @@
 from math import prod
 
 from forerun.formats.counting import (
-    FFT_FLOPS,
     along_axis,
     bytes_touching,
     channels_and_grid,
     from_axis,
     halvings,
+    sampling,
+    sorting,
+    transforms,
 )
 from forerun.formats.onnx.rules.common import (
     BLOCKED,
@@ -95,8 +97,7 @@ def top_k(op: Op) -> Work:
 @work_rule("Unique")
 @work_rule("Unique", domain=MICROSOFT)
 def unique(op: Op) -> Work:
-    """A sort: n log2(n) comparisons."""
-    return Reduction(1, op.input(0).size, halvings(op.input(0).size))
+    return sorting(1, op.input(0).size)
 
 
 @work_rule("NonMaxSuppression")
@@ -104,16 +105,12 @@ def non_max_suppression(op: Op) -> Work:
     """The boxes of each class are sorted, then at worst each meets every box that is kept."""
     classes, boxes = along_axis(op.input(1), -1)
     kept = op.outputs[0].size // 3
-    return Fused((Reduction(classes, boxes, halvings(boxes)), Reduction(kept, boxes, _OVERLAP_FLOPS)))
+    return Fused((sorting(classes, boxes), Reduction(kept, boxes, _OVERLAP_FLOPS)))
 
 
 @work_rule("Multinomial")
 def multinomial(op: Op) -> Work:
-    """A softmax per row, then a binary search per sample."""
-    rows, classes = along_axis(op.input(0), -1)
-    return Fused(
-        (Reduction(rows, classes, SOFTMAX_FLOPS), Elementwise(op.outputs[0].size, halvings(classes)))
-    )
+    return sampling(op.input(0), op.outputs[0])
 
 
 @work_rule("NegativeLogLikelihoodLoss")
@@ -130,18 +127,13 @@ def cross_entropy(op: Op) -> Work:
     return Fused((Reduction(targets, classes, SOFTMAX_FLOPS), Elementwise(targets, 2 + given(op, 2))))
 
 
-def _transforms(count: int, points: int) -> Work:
-    return Reduction(count, points, FFT_FLOPS * halvings(points))
-
-
 @work_rule("DFT")
 def dft(op: Op) -> Work:
-    """5 n log2(n) for each transform of n points."""
     x, y = op.input(0), op.outputs[0]
     axis = op.attribute("axis", 1) if before_opset(op, 20) else known_integer(op, 2)
     axis = -2 if axis is None else axis
     rows, length = along_axis(x, axis)
-    return _transforms(rows // x.dims[-1], known_integer(op, 1) or max(length, y.dims[axis]))
+    return transforms(rows // x.dims[-1], known_integer(op, 1) or max(length, y.dims[axis]))
 
 
 @work_rule("STFT")
@@ -149,16 +141,14 @@ def stft(op: Op) -> Work:
     """A transform per frame."""
     batch, frames, bins, _ = op.outputs[0].dims
     from_bins = 2 * (bins - 1) if op.attribute("onesided", 1) else bins
-    return _transforms(
-        batch * frames, op.input(2).size if given(op, 2) else known_integer(op, 3) or from_bins
-    )
+    return transforms(batch * frames, op.input(2).size if given(op, 2) else known_integer(op, 3) or from_bins)
 
 
 @work_rule("Rfft", "Irfft", domain=MICROSOFT)
 def real_fft(op: Op) -> Work:
     """A transform over the last `signal_ndim` axes of the real side."""
     real = op.input(0) if op.type == "Rfft" else op.outputs[0]
-    return _transforms(*from_axis(real, -op.attribute("signal_ndim", 1)))
+    return transforms(*from_axis(real, -op.attribute("signal_ndim", 1)))
 
 
 @work_rule("Det")

@@ -2,19 +2,17 @@
 
 from math import prod
 
-from forerun.formats.counting import bytes_touching
+from forerun.formats.counting import interpolation
 from forerun.formats.onnx.rules.common import BLOCKED, MICROSOFT
 from forerun.graph.op import Op
 from forerun.graph.registry import work_rule
-from forerun.graph.work import Copy, Elementwise, Reduction, Work
+from forerun.graph.work import Elementwise, Reduction, Work
 
 
 def _interpolate(op: Op, mode: str, axes: int, samples_each: int = 1) -> Work:
-    """A sample has 1, 2 or 4 taps along each axis, and only what the taps reach is read."""
+    """A sample has 1, 2 or 4 taps along each axis."""
     taps = samples_each * (4 if "cubic" in mode else 2 if "linear" in mode else 1) ** axes
-    elements = op.outputs[0].size
-    moved = bytes_touching(op, {0: elements * taps})
-    return Copy(moved_bytes=moved) if taps == 1 else Elementwise(elements, 2 * taps, moved_bytes=moved)
+    return interpolation(op, taps, op.outputs[0].size)
 
 
 @work_rule("Resize", "Upsample")

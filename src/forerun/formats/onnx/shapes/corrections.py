@@ -45,6 +45,12 @@ def reshape(op: Op) -> Specs:
             (source.shape[i] if source.shape else None) if dim == 0 else dim for i, dim in enumerate(dims)
         ]
     size, rest = source.size if source.known else None, product([dim for dim in dims if dim != -1])
+    if -1 in dims and size == 0 == rest:
+        # With allowzero, ONNX Runtime leaves out the empty axes on both sides.
+        size, rest = (abs(prod(filter(None, each))) for each in (source.dims, dims))
+        if not op.attribute("allowzero") or size % rest:
+            raise ValueError(f"beside an empty axis, the -1 in {list(target)} could be any size")
+        return [TensorSpec(tuple(size // rest if dim == -1 else dim for dim in dims), source.dtype)]
     if -1 in dims:
         dims[dims.index(-1)] = size // rest if size is not None and rest else None
     if any(dim is not None and dim < 0 for dim in dims) or (

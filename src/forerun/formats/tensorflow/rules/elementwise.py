@@ -6,12 +6,12 @@ from forerun.formats.counting import (
     GELU_FLOPS,
     QUANTIZE_FLOPS,
     TANH_GELU_FLOPS,
-    bytes_touching,
+    interpolation,
 )
 from forerun.formats.tensorflow.rules.common import work
 from forerun.formats.tensorflow.shapes.arithmetic import BINARY, GRADIENTS, UNARY
 from forerun.graph.op import Op
-from forerun.graph.work import Copy, Elementwise, Work
+from forerun.graph.work import Elementwise, Work
 
 _BY_FLOPS = {
     1: f"""{UNARY} {BINARY} Select BiasAdd BiasAddV1 Range LinSpace LookupTableFindV2 BroadcastArgs
@@ -84,11 +84,9 @@ def sweep(op: Op) -> Work:
 @work("ResizeBilinear ResizeBicubic ResizeNearestNeighbor CropAndResize")
 @work("ImageProjectiveTransformV2 ImageProjectiveTransformV3")
 def interpolate(op: Op) -> Work:
-    """A sample has 1, 4 or 16 taps, each a multiply-add, and only what the taps reach is read."""
+    """A sample has 1, 4 or 16 taps."""
     mode = f"{op.type} {op.attribute('method')} {op.attribute('interpolation')}".lower()
-    taps, elements = 1 if "nearest" in mode else 16 if "cubic" in mode else 4, op.outputs[0].size
-    moved = bytes_touching(op, {0: elements * taps})
-    return Copy(moved_bytes=moved) if taps == 1 else Elementwise(elements, 2 * taps, moved_bytes=moved)
+    return interpolation(op, 1 if "nearest" in mode else 16 if "cubic" in mode else 4, op.outputs[0].size)
 
 
 @work("ResizeBilinearGrad ResizeBicubicGrad ResizeArea")

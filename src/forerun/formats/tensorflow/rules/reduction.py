@@ -4,11 +4,13 @@ from math import prod
 
 from forerun.formats.counting import (
     AFFINE_FLOPS,
-    FFT_FLOPS,
     STANDARDISE_FLOPS,
     along_axis,
     from_axis,
     halvings,
+    sampling,
+    sorting,
+    transforms,
 )
 from forerun.formats.tensorflow.rules.common import work
 from forerun.formats.tensorflow.rules.elementwise import fused_flops
@@ -86,24 +88,18 @@ def top_k(op: Op) -> Work:
 
 @work("Unique UniqueWithCounts")
 def unique(op: Op) -> Work:
-    """As a sort: n log2(n) comparisons."""
-    return Reduction(1, op.input(0).size, halvings(op.input(0).size))
+    return sorting(1, op.input(0).size)
 
 
 @work("Multinomial StatelessMultinomial")
 def multinomial(op: Op) -> Work:
-    """A softmax per row, then a binary search per sample."""
-    rows, classes = from_axis(op.input(0), -1)
-    return Fused(
-        (Reduction(rows, classes, SOFTMAX_FLOPS), Elementwise(op.outputs[0].size, halvings(classes)))
-    )
+    return sampling(op.input(0), op.outputs[0])
 
 
 @work("FFT IFFT FFT2D IFFT2D RFFT IRFFT RFFT2D IRFFT2D")
 def transform(op: Op) -> Work:
-    """5 n log2(n) for each transform of n points."""
     signal = op.input(0) if op.type.startswith("R") else op.outputs[0]
     count, points = from_axis(signal, -2 if op.type.endswith("2D") else -1)
     if op.type.startswith("R") and 1 in op.values:
         points = prod(op.values[1].tolist())
-    return Reduction(count, points, FFT_FLOPS * halvings(points))
+    return transforms(count, points)

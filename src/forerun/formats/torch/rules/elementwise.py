@@ -5,13 +5,13 @@ from forerun.formats.counting import (
     GELU_FLOPS,
     QUANTIZE_FLOPS,
     TANH_GELU_FLOPS,
-    bytes_touching,
+    interpolation,
 )
 from forerun.formats.torch.outline import ATEN
 from forerun.formats.torch.rules.common import by_op, given, plain_type, rule
 from forerun.graph.op import Op
 from forerun.graph.registry import work_rule
-from forerun.graph.work import Copy, Elementwise, Work
+from forerun.graph.work import Elementwise, Work
 
 _FLOPS = by_op(
     {
@@ -93,12 +93,6 @@ _RESIZES = """upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample
     upsample_trilinear3d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa"""
 
 
-def _interpolate(op: Op, taps: int, samples: int) -> Work:
-    """Each tap is a multiply-add, and only what the taps reach is read."""
-    moved = bytes_touching(op, {0: samples * taps})
-    return Copy(moved_bytes=moved) if taps == 1 else Elementwise(samples, 2 * taps, moved_bytes=moved)
-
-
 @rule(_RESIZES)
 @rule(" ".join(f"{name}_backward" for name in _RESIZES.split()))
 def resize(op: Op) -> Work:
@@ -106,11 +100,11 @@ def resize(op: Op) -> Work:
     x, y = op.input(0), op.outputs[0]
     axes = sum(old != new for old, new in zip(x.dims, y.dims, strict=True))
     taps = (4 if "cubic" in op.type else 2 if "linear" in op.type else 1) ** axes
-    return _interpolate(op, taps, x.size if op.type.endswith("backward") else y.size)
+    return interpolation(op, taps, x.size if op.type.endswith("backward") else y.size)
 
 
 @rule("grid_sampler grid_sampler_2d grid_sampler_3d")
 def grid_sample(op: Op) -> Work:
     """The modes are bilinear, nearest and bicubic."""
     taps = (2, 1, 4)[op.attribute("interpolation_mode", 0)] ** len(op.input(0).dims[2:])
-    return _interpolate(op, taps, op.outputs[0].size)
+    return interpolation(op, taps, op.outputs[0].size)

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from forerun.formats.counting import FFT_FLOPS, along_axis, bytes_touching, halvings
+from forerun.formats.counting import along_axis, bytes_touching, halvings, sorting, transforms
 from forerun.formats.torch.rules.common import by_op, given, plain_type, rule
 from forerun.graph.op import Op
 from forerun.graph.tensor import TensorSpec
@@ -98,14 +98,12 @@ def top_k(op: Op) -> Work:
 
 @rule("sort argsort msort median kthvalue mode")
 def sort(op: Op) -> Work:
-    """n log2(n) comparisons for each row."""
-    rows, width = _rows(op)
-    return Reduction(rows, width, halvings(width))
+    return sorting(*_rows(op))
 
 
 @rule("_unique _unique2 unique_dim")
 def unique(op: Op) -> Work:
-    return Reduction(1, op.input(0).size, halvings(op.input(0).size))
+    return sorting(1, op.input(0).size)
 
 
 @rule("searchsorted bucketize")
@@ -145,11 +143,11 @@ def cross_entropy(op: Op) -> Work:
 @rule("_fft_c2c _fft_r2c _fft_c2r")
 @rule(" ".join(f"fft_{kind}fft{grid}" for kind in ("", "i", "r", "ir") for grid in ("", "2", "n")))
 def fourier(op: Op) -> Work:
-    """5 n log2(n) for each transform of n points, counted on the longer side."""
+    """Counted on the longer side."""
     full = max(op.input(0), op.outputs[0], key=lambda spec: spec.size)
     axes = op.attribute("dim", {"2": (-2, -1), "n": range(len(full.dims))}.get(op.type[-1], -1))
     points = prod(full.dims[axis] for axis in ([axes] if isinstance(axes, int) else axes))
-    return Reduction(full.size // max(points, 1), points, FFT_FLOPS * halvings(points))
+    return transforms(full.size // max(points, 1), points)
 
 
 @rule("stft")
@@ -157,7 +155,7 @@ def short_time_fourier(op: Op) -> Work:
     """A transform per frame."""
     x, y, points = op.input(0), op.outputs[0], op.attributes["n_fft"]
     frames = prod(x.dims[:-1]) * y.dims[len(x.dims)]
-    return Reduction(frames, points, FFT_FLOPS * halvings(points))
+    return transforms(frames, points)
 
 
 @rule("linalg_det linalg_inv linalg_inv_ex inverse linalg_cholesky linalg_cholesky_ex")

@@ -9,7 +9,9 @@ from functools import lru_cache
 from typing import Any
 
 from forerun.errors import InputError
-from forerun.formats.torch.outline import Size
+
+Size = int | str
+"""A number, or an expression that `evaluate` reads."""
 
 _LONGEST = 20_000
 _LARGEST = 2**256

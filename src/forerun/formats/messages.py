@@ -1,0 +1,49 @@
+"""What every reader says of dimensions and tensors that are open, unknown or wrongly given."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from forerun.errors import InputError, UnknownNameError, some_of, suggest
+from forerun.formats.flags import flag, shape_flag
+from forerun.graph.tensor import Shape
+
+HOW_TO_EXPORT = 'save it with torch.export.save(torch.export.export(module, inputs), "model.pt2")'
+_MOST_OPEN_TENSORS = 8
+
+
+def unknown_dimension(name: str, hint: str) -> InputError:
+    return UnknownNameError(f'no dimension is named "{name}"{hint}', name)
+
+
+def unknown_tensor(name: str, known: Iterable[str]) -> InputError:
+    return UnknownNameError(f'no tensor is named "{name}"{suggest(name, known)}', name)
+
+
+def contradiction(tensor: str, given: Sequence[int | None], found: object) -> str:
+    return f"{shape_flag(tensor, tuple(given))} contradicts the model, where it is {found}"
+
+
+def open_inputs(inputs: Sequence[str], first_shape: object, flags: Iterable[str]) -> InputError:
+    others = f" (and {len(inputs) - 1} more)" if len(inputs) > 1 else ""
+    to_add = some_of(dict.fromkeys(flags), 64).replace(", --", " --")
+    described = f'input "{inputs[0]}"{others} has shape {first_shape}'
+    return InputError(f"{described}, with dimensions that have no value; add {to_add}")
+
+
+def open_feed(tensor: str, shape: Shape | None) -> InputError:
+    return InputError(f'the shape of fed tensor "{tensor}" is open; add {shape_flag(tensor, shape)}')
+
+
+def taken_as(dimension: str, size: int) -> str:
+    return f'dimension "{dimension}" is taken as {size:,}; set it with {flag("dim", dimension, "N")}'
+
+
+def counted_as_one(inputs: Iterable[str]) -> str:
+    return f"the size of input {some_of(inputs)} is not known, and counts as 1 where open"
+
+
+def open_sizes(tensors: Sequence[tuple[str, Shape | None, str]]) -> Iterator[str]:
+    """Warnings for the tensors at which shapes stop being known, each with its shape so far and the cause."""
+    for tensor, shape, cause in tensors[:_MOST_OPEN_TENSORS]:
+        yield f'the size of "{tensor}" {cause}; give it with {shape_flag(tensor, shape)}'
+    if rest := tensors[_MOST_OPEN_TENSORS:]:
+        yield f"more tensors need --shape: {some_of(tensor for tensor, _, _ in rest)}"
