@@ -109,21 +109,37 @@ def test_a_device_outside_the_catalogue_keeps_the_roofline():
     assert forerun.predict(product(64, 64, 64), own).nodes[0].basis == "roofline"
 
 
+def one_large_kernel_and_99_small(big_elements, engine="eager", large_at=0):
+    builder, kernels = GraphBuilder("aten"), [("relu", 1)] * 99
+    kernels.insert(large_at, ("gelu", big_elements))
+    x = builder.input("x", [1])
+    for index, (name, size) in enumerate(kernels):
+        builder.add(f"n{index}", name, [x], outputs=[TensorSpec((size,))], work=work.Elementwise(size))
+    return forerun.predict(Workload(builder.build(), bindings=Bindings(engine=engine)), "h100-sxm")
+
+
+def test_a_kernel_made_free_leaves_the_hosts_time_for_the_others():
+    prediction = one_large_kernel_and_99_small(10**10)
+    gains = {row.description: row.latency_ns for row in prediction.what_would_help}
+    assert gains["gelu made free"] == pytest.approx(99 * 20_000, rel=0.01)
+
+
+def test_a_large_last_kernel_cannot_hide_the_waiting_before_it():
+    last = one_large_kernel_and_99_small(10**10, large_at=99)
+    assert last.nodes[-1].start_ns == pytest.approx(99 * 20_000, rel=0.01)
+
+
+def test_a_host_that_is_nearly_as_slow_as_the_device_widens_the_range():
+    eager, serving = (one_large_kernel_and_99_small(16 * 10**8, engine) for engine in ("eager", "serving"))
+    assert 100 * 20_000 < eager.latency_ns == serving.latency_ns < 130 * 20_000
+    assert eager.latency_range_ns[1] == pytest.approx(1.7 * 100 * 20_000)
+    assert serving.latency_range_ns[1] < eager.latency_range_ns[1]
+    assert any("may wait for Python" in note for note in eager.notes)
+
+
 def test_eager_pytorch_takes_the_longer_of_the_hosts_time_and_the_devices():
     def latency_ns(big_elements, engine):
-        builder = GraphBuilder("aten")
-        last = builder.input("x", [1])
-        for index, elements in enumerate([big_elements] + [1] * 99):
-            last = builder.add(
-                f"n{index}",
-                "relu",
-                [last],
-                outputs=[TensorSpec((elements,))],
-                work=work.Elementwise(elements),
-            )
-        return forerun.predict(
-            Workload(builder.build(), bindings=Bindings(engine=engine)), "h100-sxm"
-        ).latency_ns
+        return one_large_kernel_and_99_small(big_elements, engine).latency_ns
 
     assert latency_ns(1, "eager") == pytest.approx(100 * 20_000, rel=0.01)
     assert latency_ns(10**8, "eager") == pytest.approx(100 * 20_000, rel=0.01)

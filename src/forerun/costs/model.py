@@ -55,6 +55,10 @@ class CostModel(ABC):
         """For what-ifs: a model to price a graph from `as_run` on these devices. This one stays as is."""
         return self
 
+    def host_ns(self, op: Op, device: Device) -> int:
+        """The time that a host, running ahead of the device, takes to queue this op."""
+        return 0
+
     def placer(self, cluster: Cluster) -> Placer:
         return Placer(cluster)
 

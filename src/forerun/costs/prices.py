@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.compiled import Flags, Int64s
+from forerun.costs.host import paced
 from forerun.costs.model import Basis, CostModel, Costs
 from forerun.errors import InputError
 from forerun.graph.graph import Graph
@@ -27,6 +28,9 @@ class Prices:
 
     graph: Graph
     execution_ns: Int64s
+    """With any waiting for the host, which `alone_ns` leaves out."""
+    alone_ns: Int64s
+    host_ns: Int64s
     compute_ns: Int64s
     memory_ns: Int64s
     basis: NDArray[np.int8]
@@ -40,10 +44,11 @@ class Prices:
     @classmethod
     def blank(cls, graph: Graph, devices: int) -> "Prices":
         shape = (len(graph.ops), devices)
-        execution_ns, compute_ns, memory_ns = np.zeros((3, *shape), np.int64)
+        execution_ns, host_ns, compute_ns, memory_ns = np.zeros((4, *shape), np.int64)
+        times = execution_ns, execution_ns, host_ns, compute_ns, memory_ns  # no waiting until `paced`
         inaccurate, unknown_shapes, no_rule = np.zeros((3, *shape), np.bool_)
         basis = np.full(shape, BASES.index("given"), np.int8)
-        return cls(graph, execution_ns, compute_ns, memory_ns, basis, inaccurate, unknown_shapes, no_rule, {})
+        return cls(graph, *times, basis, inaccurate, unknown_shapes, no_rule, {})
 
     def enter(self, op: int, devices: list[int], costs: Costs) -> None:
         if not 0 <= costs.execution_ns < _MOST_NS:
@@ -57,6 +62,18 @@ class Prices:
                 costs.ops_with_unknown_shapes,
                 costs.ops_without_rule,
             )
+
+    def paced(self) -> "Prices":
+        """With the waiting that `host_ns` brings about."""
+        waits = self.host_ns.any()
+        return replace(
+            self, execution_ns=paced(self.graph, self.alone_ns, self.host_ns) if waits else self.alone_ns
+        )
+
+    def without(self, free: Flags) -> "Prices":
+        """As if these ops cost neither the device nor the host anything."""
+        alone_ns, host_ns = (np.where(free[:, None], 0, table) for table in (self.alone_ns, self.host_ns))
+        return replace(self, alone_ns=alone_ns, host_ns=host_ns).paced()
 
     def durations(self) -> Int64s:
         """By [node, device], all repeats included."""
@@ -89,8 +106,9 @@ def price_graph(graph: Graph, cluster: Cluster, model: CostModel) -> Prices:
                 prices.refusals.update({(index, device): refusal for device in devices})
             else:
                 prices.enter(index, devices, costs)
+                prices.host_ns[index, devices] = model.host_ns(op, cluster.devices[devices[0]])
     _enter_given(prices, given, cluster)
-    return prices
+    return prices.paced()
 
 
 def _enter_given(prices: Prices, given: Mapping[int, int | Mapping[str, int]], cluster: Cluster) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.compiled import Flags, Indices, Int64s
+from forerun.costs.host import Queue
 from forerun.costs.model import CostModel
 from forerun.costs.prices import BASES, Prices
 from forerun.estimate.results import Bound
@@ -77,7 +78,16 @@ class Outcome:
         np.add.at(time_ns, (self.graph.op_index, self.placement), self.duration_ns)
         priced = np.argwhere((time_ns > 0) & (self.prices.basis != BASES.index("given"))).tolist()
         times = [(self.graph.ops[op], devices[device], int(time_ns[op, device])) for op, device in priced]
-        return self.model.relative_range(times) if times else None
+        factors = self.model.relative_range(times) if times else None
+        return self.queue.widened(*factors) if factors and self.queue else factors
+
+    @cached_property
+    def queue(self) -> Queue | None:
+        """If a host queues the kernels."""
+        if not self.prices.host_ns.any():
+            return None
+        runs = np.where(self.duration_ns > 0, self.graph.repeats, 0).astype(np.float64)
+        return Queue(runs * self.placed(self.prices.host_ns), runs * self.placed(self.prices.alone_ns))
 
     def step_name(self, step: int) -> str:
         program, run = self.timeline.program, self.timeline.run

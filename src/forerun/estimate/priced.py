@@ -55,7 +55,8 @@ class Priced:
     @property
     def policy(self) -> Policy:
         """A plan's order holds under any costs."""
-        return (None if self.workload.keeps_order else self.model.policy) or self.workload.policy
+        workload = self.workload
+        return (None if workload.keeps_order or workload.planned else self.model.policy) or workload.policy
 
     def serves(self, graph: Graph) -> bool:
         """Whether this is the graph that was priced, or differs from it in placement alone."""
@@ -102,6 +103,8 @@ class Priced:
             notes.append(self.model.caveat)
             if any(device.slots > 1 for device in devices):
                 notes.append("each slot of a device is taken to have the full rates to itself")
+        if outcome.queue:
+            notes += outcome.queue.remarks()
         if len(devices) > 1 and np.count_nonzero(np.bincount(timeline.run.placement)) == 1:
             notes.append(
                 f"every node is on {devices[timeline.run.placement[0]].name}; the other devices are idle"

@@ -4,9 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import compress
-
-import numpy as np
 
 from forerun.costs.gpu import corrections
 from forerun.costs.gpu.formulas import Chip, Product
@@ -14,9 +11,8 @@ from forerun.costs.gpu.kernels import NARROW, Kernel, kernels_of
 from forerun.costs.gpu.relatives import blended_ns, chip_of, weighted_fits
 from forerun.costs.model import Costs
 from forerun.costs.roofline import Roofline
-from forerun.graph.graph import Graph
 from forerun.graph.op import Op
-from forerun.graph.work import Attention, Free, Given, pieces
+from forerun.graph.work import Attention, Free, pieces
 from forerun.graph.workload import Workload
 from forerun.hardware.catalogue import entries, fits
 from forerun.hardware.cluster import Cluster, Device
@@ -28,7 +24,6 @@ _MOST_STREAMING_LOSS = 2
 # Half-widths of a range, as natural logarithms.
 _GUESSED_SPREAD = math.log(3)
 _OTHER_MAKER_SPREAD = math.log(2)
-_HOST_SPREAD = math.log(1.7)
 
 
 class GpuCosts(Roofline):
@@ -38,7 +33,7 @@ class GpuCosts(Roofline):
     caveat = "kernel times follow public measurements; whole models were not checked on a GPU"
 
     def __init__(self) -> None:
-        self._floor_ns, self._eager = 0, False
+        self._eager = True
 
     @staticmethod
     def serves(device: Device) -> bool:
@@ -49,36 +44,12 @@ class GpuCosts(Roofline):
 
     def as_run(self, workload: Workload, cluster: Cluster) -> Workload:
         workload = super().as_run(workload, cluster)
-        self._eager = workload.bindings.engine != "serving" and any(
-            op.domain == "aten" for op in workload.graph.ops
-        )
-        self._floor_ns = self.on_other_devices(workload.graph, cluster)._floor_ns
-        if self._floor_ns:
-            note = (
-                f"the GPU waits for Python, which is assumed to take {_EAGER_DISPATCH_NS // 1000} us a kernel"
-            )
-            return replace(workload, notes=(*workload.notes, note))
+        self._eager = workload.bindings.engine != "serving"
         return workload
 
-    def on_other_devices(self, graph: Graph, cluster: Cluster) -> "GpuCosts":
-        """A faster device waits longer for the same host."""
-        model = GpuCosts()
-        if self._eager:
-            model._floor_ns = model._host_floor_ns(graph, next(filter(self.serves, cluster.devices)))
-        return model
-
-    def _host_floor_ns(self, graph: Graph, device: Device) -> int:
-        """The host queues kernels ahead, so a run takes the longer of its total and the device's.
-
-        If the host is slower, the shortest kernels are stretched to a common floor until the totals agree.
-        """
-        launched = np.array([_launches_kernel(op) and not isinstance(op.work, Given) for op in graph.ops])
-        counts = np.bincount(graph.op_index, graph.repeats, len(graph.ops))[launched]
-        times = np.array([self.price(op, device).execution_ns for op in compress(graph.ops, launched)])
-        dispatch_ns = _EAGER_DISPATCH_NS if device.launch_ns else 0
-        floors = np.arange(0, dispatch_ns + 1, 50)
-        enough = np.maximum(times, floors[:, None]) @ counts >= dispatch_ns * counts.sum()
-        return int(floors[enough.argmax()])
+    def host_ns(self, op: Op, device: Device) -> int:
+        is_eager = self._eager and op.domain == "aten" and _launches_kernel(op)
+        return _EAGER_DISPATCH_NS if is_eager and self.serves(device) and device.launch_ns else 0
 
     def price(self, op: Op, device: Device) -> Costs:
         bound = super().price(op, device)
@@ -105,7 +76,7 @@ class GpuCosts(Roofline):
         own = all(_is_own(kernel, device) for kernel in kernels)
         return replace(
             bound,
-            execution_ns=max(math.ceil(time_ns), self._floor_ns if device.launch_ns else 0),
+            execution_ns=math.ceil(time_ns),
             compute_ns=int(compute_ns * stretch),
             memory_ns=int(bound.memory_ns * stretch),
             basis="guess" if bound.inaccurate else "fitted" if own else "borrowed",
@@ -120,11 +91,8 @@ class GpuCosts(Roofline):
         return math.exp(-spread), math.exp(spread)
 
     def _spread(self, op: Op, device: Device) -> float:
-        costs = self.price(op, device)
-        if costs.inaccurate:
+        if super().price(op, device).inaccurate:
             return _GUESSED_SPREAD
-        if costs.execution_ns == self._floor_ns:
-            return _HOST_SPREAD
         if not entries()[device.like or ""].device.architecture:
             return _OTHER_MAKER_SPREAD
         return max(_kernel_spread(kernel, device) for kernel in kernels_of(op, device))
