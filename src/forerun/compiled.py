@@ -1,13 +1,17 @@
 """The decorators for numba kernels, and the array types that they take."""
 
 import logging
+import zlib
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 from numba.core import caching, event
 from numba.core.runtime import rtsys
+from numba.extending import is_jitted
 from numpy.typing import NDArray
 
 from forerun.files import home
@@ -25,12 +29,30 @@ _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrap
 
 
 class _KernelCache(caching.FunctionCache):  # type: ignore[misc]
-    """What `cache=True` sets up, less the half second spent loading numba's compiler before each look-up."""
+    """What `cache=True` sets up, with two mends."""
+
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        """numba notices edits only in the kernel's own file, and would run stale code from the others."""
+        return super()._index_key(signature, codegen), tuple(sorted(map(_checksum, _sources(self._py_func))))
 
     def load_overload(self, signature: Any, context: Any) -> Any:
+        """Spares the half second spent loading numba's compiler before each look-up."""
         rtsys.initialize(context)  # the symbols that compiled code may refer to
         with self._guard_against_spurious_io_errors():
             return self._load_overload(signature, context)
+
+
+@cache
+def _sources(function: Any) -> frozenset[str]:
+    """The files of a compiled function and of all that it calls."""
+    named = (function.__globals__.get(name) for name in function.__code__.co_names)
+    called = (each.py_func for each in named if is_jitted(each) and each.py_func is not function)
+    return frozenset([function.__code__.co_filename]).union(*map(_sources, called))
+
+
+@cache
+def _checksum(file: str) -> int:
+    return zlib.crc32(Path(file).read_bytes())
 
 
 def kernel(function: _Function) -> _Function:
