@@ -2,7 +2,14 @@ import subprocess
 import sys
 
 PIECE = "from forerun.compiled import inlined\n\n@inlined\ndef piece():\n    return {}\n"
-CALLER = "from forerun.compiled import kernel\nfrom piece import piece\n\n@kernel\ndef whole():\n    return piece()\n"
+CALLER = """
+from forerun.compiled import kernel
+from piece import piece
+
+@kernel
+def whole():
+    return piece()
+"""
 
 
 def test_an_edit_to_an_inlined_function_in_another_file_is_noticed(write, tmp_path):
