@@ -10,7 +10,7 @@ from forerun.compiled import Indices, Int64s
 from forerun.costs.model import Costs
 from forerun.errors import InputError, some_of
 from forerun.estimate.outcome import Outcome
-from forerun.estimate.prediction import Prediction
+from forerun.estimate.prediction import Prediction, outcome_of
 from forerun.estimate.schedulers.given import as_costs, as_workload, whole_number
 from forerun.graph.graph import Graph
 from forerun.graph.workload import Workload
@@ -42,7 +42,7 @@ def place_and_lower(
     whole, graph = workload.graph, workload.cut().graph
     cluster = None if cluster is None else load_cluster(cluster)
     if isinstance(times, Prediction):
-        outcome = times._outcome
+        outcome = outcome_of(times)
         duration_ns = _predicted_ns(graph, outcome)
         predicted = outcome.timeline.program
         cluster = cluster or predicted.cluster
