@@ -100,6 +100,17 @@ def test_external_data_is_read_only_inside_the_models_folder(way, tmp_path):
     assert way == "inside" or "not in the model's folder" in workload.warnings[0]
 
 
+def test_a_download_cache_links_the_model_and_its_data_into_one_folder(tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
+    blobs.mkdir()
+    snapshot.mkdir()
+    model = parse(RESHAPE, target=[4, 4])
+    (blobs / "0a").write_bytes(external(model, "data.bin"))
+    (snapshot / "data.bin").symlink_to(blobs / "0a")
+    (snapshot / "linked.onnx").symlink_to(saved(model, blobs))
+    assert bind(snapshot / "linked.onnx").graph.spec("y").shape == (4, 4)
+
+
 def test_tied_weights_count_once():
     text = "g (int64[8] ids) => (y) { h = Gather(w, ids)  t = Transpose(w)  y = MatMul(h, t) }"
     workload = bind(parse(text, w=(1000, 64)))

@@ -1,5 +1,7 @@
 """Compiled walks over edges. Node i reads sources[start[i]:start[i + 1]]."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -30,6 +32,13 @@ def _visit(start: Indices, sources: Indices, stack: Indices, depth: int, seen: F
             stack[depth] = sources[edge]
             depth += 1
     return visited
+
+
+def order_of_lists(sources: Sequence[Sequence[int]]) -> tuple[list[int], bool]:
+    """`topological_order`, where node i reads the nodes sources[i]."""
+    flat = np.array([source for row in sources for source in row], np.int32)
+    order, acyclic = topological_order(offsets([len(row) for row in sources]), flat)
+    return order.tolist(), acyclic
 
 
 def topological_order(start: Indices, sources: Indices) -> tuple[Indices, bool]:

@@ -1,8 +1,10 @@
 """The transformers class behind a configuration, and how to call it, for a trace or for a real run."""
 
-import copy
 import inspect
+import json
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -31,9 +33,17 @@ def build(configuration: Mapping[str, Any], dtype: str) -> Any:
         raise InputError(
             f'transformers {transformers.__version__} has no model type "{model_type}": {remedy}'
         )
-    # These can name kernels to fetch from the hub.
-    stated = {key: value for key, value in configuration.items() if not key.endswith("_implementation")}
-    config = transformers.CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(stated))
+    # These can name code, or kernels to fetch from the hub.
+    stated = {
+        key: value
+        for key, value in configuration.items()
+        if not key.endswith(("auto_map", "_implementation"))
+    }
+    with TemporaryDirectory() as folder:  # only this way are older spellings and infinite numbers read
+        Path(folder, "config.json").write_text(json.dumps(stated), encoding="utf-8")
+        config = transformers.AutoConfig.from_pretrained(
+            folder, trust_remote_code=False, local_files_only=True
+        )
     for part in _configs(config):
         part._attn_implementation = part._experts_implementation = None
     model = _class_of(config)._from_config(config, dtype=getattr(torch, dtype))

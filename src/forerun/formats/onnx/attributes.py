@@ -21,25 +21,25 @@ _PLAIN: dict[int, Callable[[AttributeProto], Any]] = {
 _LITERAL_DTYPES = {"value_int": "int64", "value_float": "float32", "value_string": "string"}
 
 
-def plain_attributes(attributes: Mapping[str, AttributeProto], folder: Path | None) -> dict[str, Any]:
+def plain_attributes(attributes: Mapping[str, AttributeProto], source: Path | None) -> dict[str, Any]:
     """A tensor NAME gives NAME_dtype and, if it is small, its elements as NAME. Graphs are left out."""
     plain = {}
     for name, attribute in attributes.items():
         if attribute.type in _PLAIN:
             plain[name] = _PLAIN[attribute.type](attribute)
         elif attribute.type == AttributeProto.TENSOR:
-            spec, value = stored(attribute.t, folder)
+            spec, value = stored(attribute.t, source)
             plain[f"{name}_dtype"] = spec.dtype
             if value is not None:
                 plain[name] = tuple(value.ravel().tolist())
     return plain
 
 
-def constant_value(attributes: Mapping[str, AttributeProto], folder: Path | None) -> Stored | None:
+def constant_value(attributes: Mapping[str, AttributeProto], source: Path | None) -> Stored | None:
     """What a `Constant` node holds, in whichever of its attributes."""
     for name, attribute in attributes.items():
         if name in ("value", "sparse_value"):
-            return stored(attribute.t if name == "value" else attribute.sparse_tensor, folder)
+            return stored(attribute.t if name == "value" else attribute.sparse_tensor, source)
         if (dtype := _LITERAL_DTYPES.get(name.removesuffix("s"))) and attribute.type in _PLAIN:
             literal = _PLAIN[attribute.type](attribute)
             spec = TensorSpec((len(literal),) if isinstance(literal, tuple) else (), dtype)

@@ -28,7 +28,7 @@ def read(source: Path | onnx.ModelProto) -> "OnnxModel":
     name = text(source.graph.name) or "model" if isinstance(source, onnx.ModelProto) else source.name
     try:
         proto = source if isinstance(source, onnx.ModelProto) else skim(source)
-        outline = parse(proto, path.parent if path else None)
+        outline = parse(proto, path)
     except InputError as error:
         raise InputError(f"cannot read {name}: {error}") from None
     return OnnxModel(name, path, proto, outline, find_roles(outline))

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 from onnx import AttributeProto
 
@@ -19,7 +18,7 @@ from forerun.formats.onnx.shapes.contrib import BLOCKED
 from forerun.formats.onnx.tensors import Declared, Stored, declared, stored, text
 from forerun.graph.graph import cycle_error
 from forerun.graph.op import ONNX_DOMAIN
-from forerun.graph.walks import offsets, topological_order
+from forerun.graph.walks import order_of_lists
 
 OLDEST_OPSET = 7
 
@@ -36,7 +35,7 @@ class _Scope:
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
 
 
-def parse(model: onnx.ModelProto, folder: Path | None) -> Outline:
+def parse(model: onnx.ModelProto, source: Path | None) -> Outline:
     if not model.HasField("graph"):
         raise InputError("it is not an ONNX model, or is truncated: it holds no graph")
     opsets = _opsets(model.opset_import)
@@ -52,7 +51,7 @@ def parse(model: onnx.ModelProto, folder: Path | None) -> Outline:
         warnings.append(
             f"opset {opset} is read as {newest}, the newest that the installed onnx package knows"
         )
-    parser = _Parser(model, folder)
+    parser = _Parser(model, source)
     main = parser.body(model.graph, _Scope({}, opsets))
     _add_block_size(main, parser.stored)
     names = parser.node_names, parser.tensor_names
@@ -60,8 +59,8 @@ def parse(model: onnx.ModelProto, folder: Path | None) -> Outline:
 
 
 class _Parser:
-    def __init__(self, model: onnx.ModelProto, folder: Path | None) -> None:
-        self._folder = folder
+    def __init__(self, model: onnx.ModelProto, source: Path | None) -> None:
+        self._source = source
         self._functions = Functions(model)
         self._kinds: dict[Hashable, tuple[int, Mapping[str, Any]]] = {}
         # Names in the main graph are set aside, so that no made-up name takes one.
@@ -77,7 +76,7 @@ class _Parser:
         inputs = [info.name for info in graph.input if info.name not in tensors]
         self._define([*inputs, *tensors, *(name for node in graph.node for name in node.output)], scope)
         for name, tensor in tensors.items():
-            self.stored[scope.tensors[name]] = stored(tensor, self._folder)
+            self.stored[scope.tensors[name]] = stored(tensor, self._source)
         self._declare([*graph.value_info, *graph.output, *graph.input], scope)
         return Body(
             [scope.tensors[name] for name in inputs],
@@ -130,10 +129,10 @@ class _Parser:
 
     def _completed(self, step: Step, attributes: Mapping[str, AttributeProto], scope: _Scope) -> Step:
         if step.standard_type == "Constant":
-            if len(step.outputs) != 1 or not (value := constant_value(attributes, self._folder)):
+            if len(step.outputs) != 1 or not (value := constant_value(attributes, self._source)):
                 raise InputError(f'node "{step.name}" is a Constant without one value and one output')
             self.stored[step.outputs[0]], attributes = value, {}
-        plain = {"opset": scope.opsets.get(step.domain, 1), **plain_attributes(attributes, self._folder)}
+        plain = {"opset": scope.opsets.get(step.domain, 1), **plain_attributes(attributes, self._source)}
         if step.domain == ONNX_DOMAIN and ONNX_DOMAIN not in scope.opsets:
             raise InputError(f'node "{step.name}" is a standard op, but the model names no standard opset')
         kind = (step.domain, step.type, tuple(plain.items()), tuple(map(bool, step.outputs)))
@@ -235,8 +234,7 @@ def _in_order(steps: list[Step]) -> list[Step]:
     if all(makers.get(tensor, -1) < index for index, step in enumerate(steps) for tensor in step.reads):
         return steps
     sources = [[makers[tensor] for tensor in step.reads if tensor in makers] for step in steps]
-    flat = np.array([source for row in sources for source in row], np.int32)
-    order, acyclic = topological_order(offsets([len(row) for row in sources]), flat)
+    order, acyclic = order_of_lists(sources)
     if not acyclic:
-        raise cycle_error([steps[index].name for index in order.tolist()])
-    return [steps[index] for index in order.tolist()]
+        raise cycle_error([steps[index].name for index in order])
+    return [steps[index] for index in order]

@@ -78,8 +78,8 @@ class Stored(NamedTuple):
     value: Array | None = None
 
 
-def stored(tensor: TensorProto | onnx.SparseTensorProto, folder: Path | None) -> Stored:
-    """A sparse tensor counts at its full size, as runtimes expand it on loading."""
+def stored(tensor: TensorProto | onnx.SparseTensorProto, source: Path | None) -> Stored:
+    """`source` is the model's file. A sparse tensor counts at its full size, as runtimes expand it."""
     dense = tensor if isinstance(tensor, TensorProto) else tensor.values
     try:
         spec = TensorSpec(tuple(tensor.dims), dtype_name(dense.data_type))
@@ -89,16 +89,16 @@ def stored(tensor: TensorProto | onnx.SparseTensorProto, folder: Path | None) ->
         return Stored(spec)
     try:
         if isinstance(tensor, onnx.SparseTensorProto):
-            return Stored(spec, _expanded(tensor, spec, folder))
+            return Stored(spec, _expanded(tensor, spec, source))
         if tensor.data_location == TensorProto.EXTERNAL:
-            return Stored(spec, _external_value(tensor, spec, folder))
+            return Stored(spec, _external_value(tensor, spec, source))
         return Stored(spec, onnx.numpy_helper.to_array(tensor))
     except (IndexError, OSError, OverflowError, RuntimeError, TypeError, ValueError):
         return Stored(spec)  # shapes and types are enough, unless a size turns out to depend on it
 
 
-def _expanded(tensor: onnx.SparseTensorProto, spec: TensorSpec, folder: Path | None) -> Array | None:
-    values, indices = stored(tensor.values, folder).value, stored(tensor.indices, folder).value
+def _expanded(tensor: onnx.SparseTensorProto, spec: TensorSpec, source: Path | None) -> Array | None:
+    values, indices = stored(tensor.values, source).value, stored(tensor.indices, source).value
     if values is None or indices is None:
         return None
     dense = np.zeros(spec.dims, spec.dtype)
@@ -106,15 +106,28 @@ def _expanded(tensor: onnx.SparseTensorProto, spec: TensorSpec, folder: Path | N
     return dense
 
 
-def _external_value(tensor: TensorProto, spec: TensorSpec, folder: Path | None) -> Array | None:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = Path(entries.get("location", ""))
-    if folder is None or location.anchor or ".." in location.parts:
-        return None
-    path = (folder / location).resolve()
-    if not path.is_relative_to(folder.resolve()) or not path.is_file():
+def _external_value(tensor: TensorProto, spec: TensorSpec, source: Path | None) -> Array | None:
+    if not (found := locate(tensor, source)):
         return None
     little_endian = np.dtype(spec.dtype).newbyteorder("<")
-    return np.fromfile(path, little_endian, spec.size, offset=int(entries.get("offset", 0))).reshape(
-        spec.dims
-    )
+    return np.fromfile(found[0], little_endian, spec.size, offset=found[1]).reshape(spec.dims)
+
+
+def spec_of(tensor: TensorProto) -> TensorSpec:
+    return TensorSpec(tuple(tensor.dims), dtype_name(tensor.data_type))
+
+
+def locate(tensor: TensorProto, source: Path | None) -> tuple[Path, int] | None:
+    """The file and offset of external data, if all of it is there and inside the folder of `source`."""
+    entries = {entry.key: text(entry.value) for entry in tensor.external_data}
+    location = Path(entries.get("location", ""))
+    if source is None or location.anchor or ".." in location.parts:
+        return None
+    try:
+        path, offset = (source.parent / location).resolve(), int(entries.get("offset", 0))
+        # Download caches link a model and its data into one other folder.
+        inside = any(map(path.is_relative_to, (source.parent.resolve(), source.resolve().parent)))
+        whole = inside and path.is_file() and 0 <= offset <= path.stat().st_size - spec_of(tensor).bytes
+    except (OSError, RuntimeError, ValueError):
+        return None
+    return (path, offset) if whole else None

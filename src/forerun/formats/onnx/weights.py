@@ -7,9 +7,9 @@ import onnx
 from onnx import TensorProto
 
 from forerun.errors import some_of
-from forerun.formats.onnx.tensors import dtype_name, text
+from forerun.formats.onnx.tensors import locate, spec_of, text
 from forerun.formats.stand_ins import real_stand_in, seeded_by
-from forerun.graph.tensor import TensorSpec, is_float
+from forerun.graph.tensor import is_float
 
 MOST_INLINE_BYTES = 1_800_000_000
 """Of weights in the model's own file, which protobuf limits to 2 GiB."""
@@ -48,26 +48,6 @@ def _is_external(tensor: TensorProto) -> bool:
     return tensor.data_location == TensorProto.EXTERNAL
 
 
-def _spec(tensor: TensorProto) -> TensorSpec:
-    return TensorSpec(tuple(tensor.dims), dtype_name(tensor.data_type))
-
-
-def locate(tensor: TensorProto, source: Path | None) -> tuple[Path, int] | None:
-    """The file and offset of external data, if all of it is there and inside the folder of `source`."""
-    entries = {entry.key: text(entry.value) for entry in tensor.external_data}
-    location = Path(entries.get("location", ""))
-    if source is None or location.anchor or ".." in location.parts:
-        return None
-    try:
-        path, offset = (source.parent / location).resolve(), int(entries.get("offset", 0))
-        # Download caches link a model and its data into one other folder.
-        inside = any(map(path.is_relative_to, (source.parent.resolve(), source.resolve().parent)))
-        whole = inside and path.is_file() and 0 <= offset <= path.stat().st_size - _spec(tensor).bytes
-    except (OSError, RuntimeError, ValueError):
-        return None
-    return (path, offset) if whole else None
-
-
 def absent_weights(model: onnx.ModelProto, source: Path | None) -> list[str]:
     """The tensors whose external data cannot be had. `source` is the file that the model came from."""
     return [text(t.name) for t in tensors_of(model) if _is_external(t) and not locate(t, source)]
@@ -79,7 +59,7 @@ def stand_in_warnings(absent: list[str]) -> list[str]:
 
 
 def stand_in(tensor: TensorProto) -> bytes:
-    name, spec = text(tensor.name), _spec(tensor)
+    name, spec = text(tensor.name), spec_of(tensor)
     if spec.dtype in ("float16", "bfloat16", "float32", "float64"):
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
         return real_stand_in(name, spec).astype(dtype, copy=False).tobytes()
@@ -95,7 +75,7 @@ def _data(tensor: TensorProto, source: Path | None) -> bytes:
         return stand_in(tensor)
     with found[0].open("rb") as file:
         file.seek(found[1])
-        return file.read(_spec(tensor).bytes)
+        return file.read(spec_of(tensor).bytes)
 
 
 def _set_inline(tensor: TensorProto, data: bytes) -> None:
@@ -113,7 +93,7 @@ def load_weights(model: onnx.ModelProto, source: Path | None) -> None:
 def save(model: onnx.ModelProto, path: Path, source: Path | None = None) -> None:
     """Write a model that needs nothing from `source`. Large weights go to PATH.data. Alters the model."""
     tensors = list(tensors_of(model))
-    if sum(_spec(tensor).bytes for tensor in tensors) <= MOST_INLINE_BYTES:
+    if sum(spec_of(tensor).bytes for tensor in tensors) <= MOST_INLINE_BYTES:
         load_weights(model, source)
     else:
         location = f"{path.name}.data"

@@ -17,7 +17,7 @@ from forerun.formats.onnx.tensors import DTYPE_CODES, text
 from forerun.formats.onnx.units import Unit, outer_reads, subgraphs, units_of
 from forerun.graph.graph import CONTROL, Node
 from forerun.graph.op import ONNX_DOMAIN
-from forerun.graph.walks import offsets, topological_order
+from forerun.graph.walks import order_of_lists
 from forerun.graph.work import Input
 from forerun.graph.workload import Workload
 
@@ -132,13 +132,12 @@ class Writer:
         units = [unit for unit in units if unit in chosen]
         place = {unit: index for index, unit in enumerate(units)}
         sources = [[place[makers[tensor]] for tensor in unit.reads if tensor in makers] for unit in units]
-        flat = np.array([source for row in sources for source in row], np.int32)
-        order, acyclic = topological_order(offsets([len(row) for row in sources]), flat)
+        order, acyclic = order_of_lists(sources)
         if not acyclic:
             raise InputError(
                 f'"{units[order[0]].name}" is written as a whole, and would then depend on itself'
             )
-        return [units[index] for index in order.tolist()], tensors
+        return [units[index] for index in order], tensors
 
     def build(self, feeds: Sequence[str] | None, fetches: Sequence[str] | None) -> onnx.ModelProto:
         """External data stays where it is, and is referred to as the model's own file refers to it."""

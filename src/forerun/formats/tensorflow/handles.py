@@ -73,8 +73,8 @@ def _read(op: Op, inputs: Sequence[Fact], outputs: list[Fact]) -> list[Fact]:
     return [replace(_shaped(output, _held(handle)), constant=True) for handle, output in pairs]
 
 
-@_rule("VariableShape")
-def _variable_shape(op: Op, inputs: Sequence[Fact], outputs: list[Fact]) -> list[Fact]:
+@_rule("VariableShape", "TensorListElementShape")
+def _held_shape(op: Op, inputs: Sequence[Fact], outputs: list[Fact]) -> list[Fact]:
     shape = _held(inputs[0])
     if shape is None:
         return outputs
@@ -147,11 +147,6 @@ def _stack(op: Op, inputs: Sequence[Fact], outputs: list[Fact]) -> list[Fact]:
 def _length(op: Op, inputs: Sequence[Fact], outputs: list[Fact]) -> list[Fact]:
     length = inputs[-1].length
     return [Fact(TensorSpec((), "int32"), None if length is None else np.array(length, np.int32))]
-
-
-@_rule("TensorListElementShape")
-def _element_shape(op: Op, inputs: Sequence[Fact], outputs: list[Fact]) -> list[Fact]:
-    return _variable_shape(op, inputs, outputs)
 
 
 @_rule("ZerosLike", "AddN")

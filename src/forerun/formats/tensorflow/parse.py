@@ -224,7 +224,8 @@ def _colocation_groups(data: wire.Bytes, nodes: wire.Nodes, names: list[str]) ->
 
     def head(name: str) -> str:
         while (above := leader.setdefault(name, name)) != name:
-            leader[name] = name = leader[above]
+            leader[name] = leader[above]  # shortens the way for next time
+            name = leader[name]
         return name
 
     first, index = wire.distinct(nodes.group_hash[members])

@@ -1,5 +1,6 @@
 """Exported programs and modules in memory. They are described as a file would be, without their weights."""
 
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -46,5 +47,6 @@ def read_exported(exported: Any, name: str = "ExportedProgram") -> TorchModel:
 
 
 def first_line(error: Exception) -> str:
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__
+    """With the line after it, if it ends in a colon."""
+    line = re.sub(r":\s*\n\s*", ": ", str(error).strip(), count=1).partition("\n")[0]
+    return f"{type(error).__name__}: {line[:200]}" if line else type(error).__name__

@@ -13,7 +13,7 @@ from forerun.errors import some_of
 from forerun.formats.onnx import weights
 from forerun.formats.onnx.model import OnnxModel, read
 from forerun.formats.onnx.skim import skim
-from forerun.formats.onnx.tensors import text
+from forerun.formats.onnx.tensors import locate, text
 from forerun.formats.onnx.write import Writer, runnable
 from forerun.graph.graph import Graph
 from forerun.graph.workload import Bindings, Workload
@@ -180,9 +180,7 @@ def _copy_weights(workload: Workload, folder: Path) -> None:
     if not isinstance(model := workload.model, OnnxModel):
         return
     for tensor, entry in _locations(model.proto):
-        if (found := weights.locate(tensor, model.path)) and not (
-            copy := folder / text(entry.value)
-        ).exists():
+        if (found := locate(tensor, model.path)) and not (copy := folder / text(entry.value)).exists():
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(found[0], copy)
 
