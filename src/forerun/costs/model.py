@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from forerun.graph.conventions import GrapplerConventions
-from forerun.graph.graph import Graph
 from forerun.graph.op import Op
 from forerun.graph.workload import Policy, Workload
 from forerun.hardware.cluster import Cluster, Device
@@ -50,10 +49,6 @@ class CostModel(ABC):
     def as_run(self, workload: Workload, cluster: Cluster) -> Workload:
         """The graph to price: what the runtime makes of the user's, by folding and fusing."""
         return workload
-
-    def on_other_devices(self, graph: Graph, cluster: Cluster) -> "CostModel":
-        """For what-ifs: a model to price a graph from `as_run` on these devices. This one stays as is."""
-        return self
 
     def host_ns(self, op: Op, device: Device) -> int:
         """The time that a host, running ahead of the device, takes to queue this op."""

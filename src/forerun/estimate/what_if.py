@@ -25,6 +25,8 @@ _LEAST_OP_SHARE = 0.1
 # Nothing says how a time of these kinds would move with a device's rates.
 _OPAQUE = [BASES.index("measured"), BASES.index("given")]
 _MOST_OPAQUE_SHARE = 0.5
+_LEAST_WAITING = 0.05
+_WAITING = "the device then waits for the host to queue its kernels, which takes back some of the gain"
 _SCALED = (
     "rough: these times do not follow a device's rates, so the part of each that is due to this is scaled"
 )
@@ -113,6 +115,7 @@ class _Trials:
             if upgrade.change == "launch" and not outcome.placed(execution_ns < prices.execution_ns).any():
                 continue
             caveats = [_SCALED] if outcome.placed(scaled_ns).any() else []
+            caveats += [_WAITING] if self._waits_more(again) else []
             if opaque_share >= 0.01:
                 caveats.append(f"{opaque_share:.0%} of the time is measured or given, and stays as it is")
             yield from self._row(
@@ -121,7 +124,13 @@ class _Trials:
 
     def _priced_on(self, devices: Sequence[Device]) -> Prices:
         graph, cluster = self._outcome.graph, Cluster(devices, self._program.cluster.links)
-        return price_graph(graph, cluster, self._outcome.model.on_other_devices(graph, cluster))
+        return price_graph(graph, cluster, self._outcome.model)
+
+    def _waits_more(self, changed: Prices) -> bool:
+        outcome = self._outcome
+        now_ns, then_ns = (outcome.placed(it.execution_ns - it.alone_ns) for it in (self._prices, changed))
+        more_ns = (then_ns - now_ns) @ outcome.graph.repeats.astype(float)
+        return bool(more_ns > _LEAST_WAITING * self._timeline.makespan_ns)
 
     def of_links(self) -> Iterator[WhatIf]:
         machine = self._program.machine
@@ -139,8 +148,11 @@ class _Trials:
         for rank, share in enumerate(op_types[:_MOST_OP_TYPES] if len(op_types) > 1 else ()):
             if rank == 0 or share.time_ns >= _LEAST_OP_SHARE * total_ns:
                 free = np.array([op.type == share.name for op in self._outcome.graph.ops])
-                execution_ns = np.where(free[:, None], 0, self._prices.execution_ns)
-                yield from self._row("op", f"{share.name} made free", execution_ns=execution_ns)
+                prices = self._prices.without(free)
+                caveat = _WAITING if self._waits_more(prices) else ""
+                yield from self._row(
+                    "op", f"{share.name} made free", execution_ns=prices.execution_ns, caveat=caveat
+                )
 
     def of_branches(self) -> Iterator[WhatIf]:
         path_ns, latency_ns = int(self._timeline.slack.makespan_ns), self._timeline.makespan_ns
