@@ -178,3 +178,23 @@ def test_every_public_name_imports():
 def test_a_flag_of_other_tools_is_translated(cli, flag, meant):
     result = cli("predict", RESNET, flag, "4")
     assert (result.status, result.err) == (2, f"error: there is no {flag}; write {meant}\n")
+
+
+@pytest.mark.parametrize(("limit", "status"), [("1s", 0), ("1ns", 1)])
+def test_a_reader_that_stops_early_leaves_the_exit_status(limit, status):
+    command = [
+        sys.executable,
+        "-m",
+        "forerun",
+        "predict",
+        RESNET,
+        "--on",
+        "l4",
+        "--json",
+        "--max-latency",
+        limit,
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as child:
+        child.stdout.close()
+        assert "Traceback" not in child.stderr.read()
+    assert child.returncode == status

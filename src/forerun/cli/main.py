@@ -3,10 +3,9 @@
 import gc
 import io
 import logging
-import os
 import sys
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -85,17 +84,24 @@ def run(arguments: Sequence[str]) -> int:
     return 2
 
 
+class _Pipe(io.FileIO):
+    """A reader that has all it wants, such as `head`, must not change the exit status."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
 def main() -> None:
+    if not sys.stdout.isatty():
+        sys.stdout = io.TextIOWrapper(io.BufferedWriter(_Pipe(1, "w", closefd=False)), sys.stdout.encoding)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     # Importing numba makes so many objects that the default pace of collections costs a tenth of a second.
     gc.set_threshold(200_000, 50, 100)
-    try:
-        status = run(sys.argv[1:])
-        sys.stdout.flush()
-    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 0
+    status = run(sys.argv[1:])
     gc.freeze()  # nor need they be collected on the way out
     sys.exit(status)
