@@ -3,6 +3,7 @@
 import json
 import re
 from importlib.resources import files
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -95,6 +96,7 @@ def test_figures_equal_the_json(cli, visit, tmp_path):
             *map(format_time, (op["end_ns"] - op["start_ns"], op["start_ns"], op["slack_ns"])),
             *(format_bytes(op["bytes"]), op["formula"], op["basis"]),
         ]
+    assert "left out" not in page.inner_text("#roofline-hint")
     intensities = page.evaluate("document.getElementById('roofline-plot').data.at(-2).x")
     assert set(intensities) == {
         op["flops"] / op["bytes"] for op in stated["nodes"] if op["flops"] and op["bytes"]
@@ -335,6 +337,15 @@ def test_compare_shows_predicted_beside_measured(cli, visit, write, tmp_path):
         *map(format_time, (miss["predicted_ns"], miss["measured_ns"])),
     ]
     assert facts(page)["basis"][0] == "measured"
+    memory = page.evaluate("(({data, layout}) => [data[1].y, layout.yaxis.range])(window['memory-plot'])")
+    assert max(memory[0]) < memory[1][1]
+    page.set_viewport_size({"width": 380, "height": 800})
+    settle(page)
+    assert page.evaluate(
+        "[...document.querySelectorAll('html, .card')].every(it => it.scrollWidth <= it.clientWidth)"
+    )
+    ticks = [tick.bounding_box() for tick in page.locator("#time-axes .xtick").all()]
+    assert all(left["x"] + left["width"] < right["x"] for left, right in pairwise(ticks))
     assert "faster device is not known" in page.inner_text(".help >> visible=true")
 
 
@@ -364,7 +375,9 @@ def test_a_language_model_has_its_answer_on_top(cli, visit, write, tmp_path):
     answer = cli("predict", f"hf:{tmp_path}", *flags, "--report", tmp_path / "out.html").json[
         "language_model"
     ]
-    text = visit(tmp_path / "out.html").inner_text(".answer")
+    page = visit(tmp_path / "out.html")
+    assert "decode in float32, batch 2" in page.inner_text("h1")
+    text = " ".join(page.inner_text(".answer").split())
     assert f"{answer['tokens_per_second']:,.0f} tokens generated" in text
     assert (
         format_time(answer["time_to_first_token_ns"]) in text and f"batch {answer['largest_batch']:,}" in text

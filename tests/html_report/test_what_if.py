@@ -73,6 +73,8 @@ def test_a_faster_gpu_is_no_help_while_it_waits_for_python():
     savings = {row.change: row.saving for row in prediction.what_would_help}
     assert abs(savings["compute"]) < 0.005 and abs(savings["bandwidth"]) < 0.005
     assert savings["launch"] > 0.3
+    caveats = {row.change: row.caveat for row in prediction.what_would_help}
+    assert "waits for the host" in caveats["compute"] and not caveats["launch"]
 
 
 class Curves(CostModel):

@@ -7,7 +7,7 @@ import pytest
 
 import forerun
 from forerun.report.html import report
-from tests.html_report.results import two_devices
+from tests.html_report.results import device, two_devices
 from tests.samples import node, onnx_model, task, task_text, task_workload
 
 
@@ -53,6 +53,20 @@ def test_too_many_nodes_are_refused(cli, write, tmp_path, monkeypatch):
     tasks = write("tasks.json", task_text(task("a"), task("b")))
     assert "at most 1 nodes, not 2" in cli("predict", tasks, "--report", tmp_path / "out.html").error
     assert not (tmp_path / "out.html").exists()
+
+
+def test_a_result_prints_as_its_command_does(cli, model):
+    assert f"{forerun.predict(model, 't4')}\n" == cli("predict", model, "--on", "t4").out
+    plan = forerun.optimize(model, "2xt4", goal="memory", iterations=0)
+    assert str(plan).startswith("model.onnx on 2 x t4: peak memory")
+    odd = onnx_model([node("Odd", "x", "y", domain="com.example")], {"x": [4]}, ["y"])
+    assert "warning  no rule for Odd" in str(forerun.predict(odd, "t4"))
+
+
+def test_what_the_runtime_takes_is_said_beside_the_fit():
+    cluster = forerun.Cluster([device(memory=1024, reserved=512)])
+    text = str(forerun.predict(task_workload(task("a", persistent_bytes=1000)), cluster))
+    assert "1000 B of 1 KiB: does not fit, by 488 B" in text and "the fit adds 512 B for the runtime" in text
 
 
 def test_the_same_prediction_gives_the_same_page(prediction):

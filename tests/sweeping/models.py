@@ -37,6 +37,7 @@ def assert_rows_equal_predict(sweep, source, targets=None, **options):
         expected = forerun.predict(source, on, dims=dims, dtype=row.get("dtype"), **options)
         document = {key: getattr(expected, key) for key in row if hasattr(expected, key)}
         document["latency_range_ns"] = expected.latency_range_ns and list(expected.latency_range_ns)
+        document["notes"] = list(expected.notes)
         assert {"latency_ns", "interval_ns", "flops", "fits", "warnings"} <= document.keys()
         assert {key: row[key] for key in document} == document
         assert row["peak_bytes"] == max(device.peak_bytes for device in expected.devices.values())

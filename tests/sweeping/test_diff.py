@@ -33,16 +33,24 @@ def test_totals_are_predicts_and_layers_add_up_to_them(cli, pair):
         assert document["peak_bytes"][side] == predicted["devices"]["t4"]["peak_bytes"]
         assert all(document[key][side] == predicted[key] for key in ("latency_ns", "flops", "parameters"))
     for total, part in (("latency_ns", "time_ns"), ("flops", "flops"), ("parameter_bytes", "weight_bytes")):
-        assert document[total]["change"] == sum(
-            each[part]["new"] - each[part]["old"] for each in document["layers"]
-        )
+        assert document[total]["change"] == sum(each[part]["change"] for each in document["layers"])
     layers = {layer["name"]: layer for layer in document["layers"]}
     statuses = {name: layer["status"] for name, layer in layers.items()}
     assert statuses == {"middle": "changed", "reader": "changed", "gone": "removed", "head": "added"}
-    assert layers["middle"]["weight_bytes"] == {"old": 8192, "new": 16384}
-    assert layers["head"]["output_bytes"] == {"old": 0, "new": 1024}
-    assert layers["reader"]["flops"]["new"] - layers["reader"]["flops"]["old"] == 65_536
+    assert layers["middle"]["weight_bytes"] == {"old": 8192, "new": 16384, "change": 8192, "relative": 1}
+    assert layers["head"]["output_bytes"] == {"old": 0, "new": 1024, "change": 1024, "relative": None}
+    assert layers["reader"]["flops"]["change"] == 65_536
     assert (document["unchanged_layers"], document["comparable"]) == (1, True)
+
+
+def test_attributes_are_the_keys_of_the_json_and_it_prints_as_the_command_does(cli, pair):
+    diff = forerun.diff(*pair, "t4", dims={"batch": 2, "seq": 8})
+    assert list(diff.to_dict()) == [
+        *("schema", "old", "new", "latency_ns", "peak_bytes", "flops", "parameters", "parameter_bytes"),
+        *("ops", "comparable", "mismatches", "inaccurate", "warnings", "unchanged_layers", "layers"),
+    ]
+    assert (diff.new.name, diff.new.devices, diff.parameters.change) == (str(pair[1]), ["t4"], 3584)
+    assert f"{diff}\n" == cli("diff", *pair, *FLAGS).out
 
 
 def test_a_saved_result_stands_for_its_model(cli, pair, write):
@@ -75,8 +83,13 @@ def test_renumbered_nodes_are_no_change():
     )
 
 
-def test_a_measurement_beside_a_prediction_has_the_same_layers(cli, pair, write):
-    measured = write("measured.json", cli("measure", pair[0], *FLAGS[2:], "--steps", 5, "--json").out)
+def test_a_measurement_or_its_profile_has_the_layers_of_a_prediction(cli, pair, write, tmp_path):
+    flags = (*FLAGS[2:], "--steps", 5, "-o", profile := tmp_path / "main.profile", "--json")
+    measured = write("measured.json", cli("measure", pair[0], *flags).out)
+    same = cli("diff", profile, measured, "--max-latency-increase", 0, "--json").json
+    assert (same["comparable"], same["layers"], same["old"]["measured"]) == (True, [], True)
+    assert same["flops"]["old"] > 0 and same["peak_bytes"]["change"] == 0
+
     finished = cli("diff", measured, pair[0], *FLAGS[2:], "--json")
     assert finished.json["mismatches"] == ["basis: measured against predicted"]
     assert "not comparable" in finished.err
@@ -126,7 +139,7 @@ def test_a_model_beside_a_plan_is_on_the_plans_cluster(cli, write, tmp_path):
     plan.save(tmp_path / "plan")
     document = cli("diff", fork, tmp_path / "plan", "--json").json
     assert (document["latency_ns"]["change"], document["comparable"]) == (-100_000, True)
-    assert forerun.diff(plan, tmp_path / "plan").latency_ns.amount == 0
+    assert forerun.diff(plan, tmp_path / "plan").latency_ns.change == 0
 
 
 def test_a_dimension_need_be_in_one_model_only(cli, pair, tmp_path, tasks):
@@ -173,11 +186,12 @@ def test_a_doubtful_threshold_is_refused(cli, tasks, text):
     [
         ("", "is empty"),
         ('{"schema": 1, "latency_ns"', "not whole JSON"),
-        ("[1]", "neither a task graph"),
-        ('{"schema": 1, "rows": []}', "neither a task graph"),
-        ('{"schema": 2, "latency_ns": 1}', "version 2"),
-        ('{"schema": 1, "latency_ns": 1}', '"model" is missing'),
-        ('{"format": "forerun-profile"}', "save one with --json"),
+        ("[1]", "no task graph"),
+        ('{"schema": 1, "rows": []}', "no task graph"),
+        ('{"schema": 1, "latency_ns": {"old": 1, "new": 2}}', "no task graph"),
+        ('{"schema": 2, "latency_ns": 1, "nodes": []}', "version 2"),
+        ('{"schema": 1, "latency_ns": 1, "nodes": []}', '"model" is missing'),
+        ('{"format": "forerun-calibration"}', "no profile"),
         ('{"schema": 1}'.encode("utf-16"), "UTF-16"),
     ],
 )

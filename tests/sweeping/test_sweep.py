@@ -2,7 +2,6 @@ import csv
 import json
 from itertools import count
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,9 +10,9 @@ import forerun
 from forerun.api.sweeps import job
 from forerun.estimate.front import NEGLIGIBLE, best_trade_offs
 from forerun.formats.onnx import model as onnx_reader
-from forerun.report.sweeps import sweep_csv
+from forerun.report.sweep_csv import sweep_csv
 from forerun.report.wording import more_in_json
-from tests.measuring.models import model, saved
+from tests.measuring.models import saved
 from tests.samples import node, onnx_model
 from tests.sweeping.models import CLUSTER, NASTY, assert_rows_equal_predict, stack
 
@@ -138,7 +137,9 @@ def test_best_is_among_points_that_do_the_same_work(net):
     [(("unk__7", "length"), "unk__7"), (("length", "batch_size"), "batch_size"), (("seq", "width"), None)],
 )
 def test_the_batch_is_found_by_name_or_by_place(shape, batch):
-    assert forerun.sweep(stack(shape=shape), "t4", dims={shape[0]: [1, 2], shape[1]: [3, 4]}).batch == batch
+    assert (
+        forerun.sweep(stack(shape=shape), "t4", dims={shape[0]: [1, 2], shape[1]: [3, 4]}).batch_axis == batch
+    )
 
 
 @given(st.lists(st.tuples(*[st.integers(95, 110)] * 3), min_size=1, max_size=30))
@@ -191,13 +192,24 @@ def test_a_dimension_named_like_a_column_gets_its_own():
     assert row["flops"] > 2 * 6 * 64 * 64 * 2
 
 
-def test_an_empty_batch_gives_no_warnings_about_the_model(tmp_path):
-    target = {"to": np.array([0, -1], np.int64)}
-    flat = saved(model([node("Reshape", "x to", "y")], {"x": ["batch", 2, 3]}, {"y": None}, target), tmp_path)
-    sweep = forerun.sweep(flat, "t4", dims={"batch": [0, 1, 8]})
-    assert sweep.warnings == []
-    assert [row["error"] for row in sweep.rows[1:]] == [None, None]
-    assert "undefined with batch 0" in sweep.rows[0]["error"]
+def test_it_prints_as_the_command_does_with_the_notes_of_its_points(cli, net):
+    sweep = forerun.sweep(net, "t4", dims={"batch": [1, 2], "seq": 8})
+    assert f"{sweep}\n" == cli("sweep", net, "--on", "t4", "--dim", "batch=1,2", "--dim", "seq=8").out
+    assert forerun.predict(net, "t4", dims={"seq": 8}).notes[0] in str(sweep)
+    assert list(sweep.to_dict()) == ["schema", "model", "axes", "batch_axis", "warnings", "rows"]
+
+
+def test_a_language_model_has_its_setting_and_its_answer(write, tmp_path):
+    pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    write("config.json", json.dumps({"model_type": "llama", "vocab_size": 100, **sizes}))
+    source, options = f"hf:{tmp_path}", {"mode": "decode", "engine": "serving"}
+    sweep = forerun.sweep(source, "2xl4", dims={"batch": [2, 4], "context": 16}, **options)
+    answer = forerun.predict(source, "2xl4", dims={"batch": 4, "context": 16}, **options).language_model
+    keys = sweep.rows[1].keys() & vars(answer).keys()
+    assert {"mode", "engine", "dtype", "samples_per_second", "tokens_per_second"} <= keys
+    assert {key: sweep.rows[1][key] for key in keys} == {key: getattr(answer, key) for key in keys}
+    assert all("decode in float32, as a serving engine" in text for text in (str(sweep), sweep.to_html()))
 
 
 def test_one_more_is_singular():

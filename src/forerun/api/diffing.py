@@ -1,7 +1,5 @@
 """`forerun.diff`."""
 
-import os
-import re
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack
@@ -9,16 +7,16 @@ from typing import Any, NamedTuple, Unpack
 from forerun.api.loading import LoadOptions, has_modes, load, read_once
 from forerun.api.predicting import PredictOptions, parted, predict
 from forerun.collector import collector_paused
-from forerun.errors import InputError
-from forerun.estimate.diff import Diff
+from forerun.errors import InputError, UnknownNameError
+from forerun.estimate.diff import Diff, diff_of
 from forerun.estimate.prediction import Prediction
 from forerun.estimate.saved import Saved, read_saved
 from forerun.graph.workload import Model, Workload
 from forerun.hardware.targets import Target, load_cluster
 from forerun.optimizers.plans.plan import Plan
 
-# How each reader refuses a name that its model does not have.
-_UNKNOWN_NAME = re.compile(r'(?:no (?:dimension|tensor|tensor or node) (?:is )?named|unknown name) "([^"]*)"')
+_DEFAULTS = {"costs": "auto", "static_shapes": True}
+_NOTHING_TO_PREDICT = "both sides are results already, so the options for predicting change nothing"
 
 
 class _Bound(NamedTuple):
@@ -34,30 +32,24 @@ def diff(
     on: Target | None = None,
     **options: Unpack[PredictOptions],
 ) -> Diff:
-    """Each side is a model, a plan, a result, or a result's JSON as a dictionary or a file.
+    """Each side is a model, a plan, a result, a profile, or a result's JSON as a dictionary or a file.
 
     Models are predicted as by `predict`. One that stands beside a plan is by default on the plan's cluster.
     """
     pricing, loading = parted(options)
-    costs = pricing.get("costs", "auto")
+    costs, sides = pricing.get("costs", "auto"), (old, new)
     cluster = None if on is None else load_cluster(on, threads=pricing.get("threads"))
-    saved = [_saved(side) for side in (old, new)]
-    sources = {i: read_once(side, costs, loading) for i, side in enumerate((old, new)) if saved[i] is None}
-    any_modes = any(_has_modes(source) for source, _ in sources.values())
-    bound = {i: _bind(source, given, any_modes) for i, (source, given) in sources.items()}
-    for name, error in next(iter(bound.values())).lacked.items() if bound else ():
-        if all(name in side.lacked for side in bound.values()):
-            raise error
-
-    plans = [side.workload.planned for side in bound.values() if side.workload.planned]
-    for i, (workload, _) in bound.items():
-        target = cluster or (plans[0].cluster if plans and not workload.planned else None)
-        saved[i] = Saved.of(predict(workload, target, **pricing))
-    asked = (value for key, value in options.items() if key not in ("costs", "static_shapes"))
-    is_asked = on is not None or costs != "auto" or any(asked)
-    warnings = ["both sides are results already, so the options for predicting change nothing"]
-    before, after = filter(None, saved)
-    return Diff((_name(old, before), _name(new, after)), before, after, warnings * (is_asked and not bound))
+    saved = {index: result for index, side in enumerate(sides) if (result := _saved(side))}
+    sources = {i: read_once(side, costs, loading) for i, side in enumerate(sides) if i not in saved}
+    workloads = dict(zip(sources, _bind_all([*sources.values()]), strict=True))
+    planned = next((workload.planned.cluster for workload in workloads.values() if workload.planned), None)
+    for index, workload in workloads.items():
+        saved[index] = Saved.of(
+            predict(workload, cluster or (None if workload.planned else planned), **pricing)
+        )
+    is_asked = on is not None or any(value and value != _DEFAULTS.get(key) for key, value in options.items())
+    warnings = [_NOTHING_TO_PREDICT] if is_asked and not workloads else []
+    return diff_of(saved[0], saved[1], [_name(side, saved[i]) for i, side in enumerate(sides)], warnings)
 
 
 def _saved(side: object) -> Saved | None:
@@ -65,9 +57,7 @@ def _saved(side: object) -> Saved | None:
         return Saved.of(side.prediction_after if isinstance(side, Plan) else side)
     if isinstance(side, dict):
         return Saved.from_document(side)
-    if isinstance(side, str | PathLike) and (path := Path(side).expanduser()).suffix.lower() == ".json":
-        return read_saved(path) if os.path.isfile(path) else None  # noqa: PTH113 (it never raises)
-    return None
+    return read_saved(Path(side).expanduser()) if isinstance(side, str | PathLike) else None
 
 
 def _name(side: object, saved: Saved) -> str:
@@ -76,6 +66,17 @@ def _name(side: object, saved: Saved) -> str:
 
 def _has_modes(source: Model | Workload) -> bool:
     return has_modes(source.model if isinstance(source, Workload) else source)
+
+
+def _bind_all(sources: list[tuple[Model | Workload, LoadOptions]]) -> list[Workload]:
+    """An option is refused only if it suits none of the models."""
+    any_modes = any(_has_modes(source) for source, _ in sources)
+    bound = [_bind(source, options, any_modes) for source, options in sources]
+    for side in bound:
+        for name, error in side.lacked.items():
+            if all(name in other.lacked for other in bound):
+                raise error
+    return [side.workload for side in bound]
 
 
 def _bind(source: Model | Workload, options: LoadOptions, any_modes: bool) -> _Bound:
@@ -87,10 +88,14 @@ def _bind(source: Model | Workload, options: LoadOptions, any_modes: bool) -> _B
     while True:
         try:
             return _Bound(load(source, **given), lacked)
+        except UnknownNameError as error:
+            if not (holders := [key for key in ("dims", "shapes") if error.name in (given.get(key) or ())]):
+                raise
+            lacked[error.name] = error
+            for key in holders:
+                given[key] = {name: value for name, value in given[key].items() if name != error.name}
         except InputError as error:
-            name = found[1] if (found := _UNKNOWN_NAME.search(str(error))) else ""
-            if not (holders := [key for key in ("dims", "shapes") if name in (given.get(key) or ())]):
-                # A misspelt name is the cause of the dimension that is then found unbound.
-                raise next((each for each in lacked.values() if "did you mean" in str(each)), error) from None
-            lacked[name] = error
-            given |= {key: {k: value for k, value in given[key].items() if k != name} for key in holders}
+            if not lacked:
+                raise
+            # A misspelt name may be why another is unbound.
+            raise InputError(f"{error}; also, {next(iter(lacked.values()))}") from None

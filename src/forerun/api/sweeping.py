@@ -10,16 +10,15 @@ from forerun.api.loading import read_once
 from forerun.api.predicting import parted
 from forerun.api.sweeps.executors import dask_executor, run_on_executor
 from forerun.api.sweeps.grid import Grid
-from forerun.api.sweeps.job import Job, Result
+from forerun.api.sweeps.job import Result
 from forerun.api.sweeps.journal import Journal
 from forerun.api.sweeps.preparing import Prepared, prepare
 from forerun.api.sweeps.processes import run_on_processes
 from forerun.collector import collector_paused
 from forerun.errors import InputError, some_of
-from forerun.estimate.sweep import Point, Sweep
+from forerun.estimate.sweep import Point, Sweep, sweep_of
 from forerun.hardware.local import core_count
 from forerun.hardware.targets import Target, load_cluster
-from forerun.schedule.simulate import policy_named
 
 _log = logging.getLogger("forerun")
 
@@ -46,15 +45,12 @@ def sweep(
     if workers is not None and workers < 1:
         raise InputError(f"workers must be at least 1, not {workers}")
     pricing, loading = parted(options)
-    costs, threads = pricing.pop("costs", "auto"), pricing.pop("threads", None)
-    if policy := pricing.get("policy"):
-        pricing["policy"] = policy_named(policy)
+    costs, threads = pricing.get("costs", "auto"), pricing.get("threads")
     grid = Grid.of(on, dims or {}, dtype)
     clusters = [None if target is None else load_cluster(target, threads=threads) for target in grid.targets]
     with nullcontext(executor) if scheduler is None else dask_executor(scheduler) as executor:
         with collector_paused():
-            job = Job(*read_once(model, costs, loading), pricing)
-            prepared = prepare(grid, job, clusters, costs, threads)
+            prepared = prepare(grid, *read_once(model, costs, loading), pricing, clusters)
         results = _evaluate(prepared, executor, workers or core_count(), on_progress or (lambda *_: None))
     if all("error" in result for result in results.values()):
         raise InputError(results[0]["error"])
@@ -63,7 +59,7 @@ def sweep(
         for site, label in enumerate(prepared.labels)
         for number, variant in enumerate(grid.variants)
     ]
-    return Sweep.of(prepared.model, points)
+    return sweep_of(prepared.model, points)
 
 
 def _evaluate(

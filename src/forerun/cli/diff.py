@@ -9,7 +9,7 @@ from forerun.cli.output import print_json, say
 from forerun.cli.thresholds import Thresholds
 from forerun.errors import InputError
 
-_SIDE = "A model, a plan, or the saved --json of predict or measure."
+_SIDE = "A model, a plan, a profile from measure -o, or the saved --json of predict or measure."
 
 
 def diff(
@@ -32,13 +32,7 @@ def diff(
     from forerun.report.diffs import diff_markdown, diff_summary
     from forerun.report.terminal import show
 
-    result = diff(
-        old,
-        new,
-        on,
-        **pricing.options(),
-        **binding.options(),
-    )
+    result = diff(old, new, on, **pricing.options(), **binding.options())
     breaches = [breach for allowance in allowances if (breach := allowance.breach(result))]
     for warning in result.warnings:
         say("warning", warning)

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from forerun.cli import options
-from forerun.cli.results import Outputs, Report, print_result
+from forerun.cli.results import Outputs, Report, print_result, write_report
 from forerun.errors import InputError
 from forerun.files import write_atomically
 
@@ -70,7 +70,8 @@ def sweep(
 ) -> None:
     """Predict every combination of devices, dimensions and types, and mark the best trade-offs."""
     from forerun.api.sweeping import sweep
-    from forerun.report.sweeps import sweep_csv, sweep_summary
+    from forerun.report.sweep_csv import sweep_csv
+    from forerun.report.sweeps import sweep_summary
 
     Outputs(report=report).check(model, pricing.costs, *on or (), output=output)
     if output and output.suffix.lower() not in (".csv", ".json"):
@@ -88,8 +89,7 @@ def sweep(
     if output:
         is_csv = output.suffix.lower() == ".csv"
         write_atomically(output, sweep_csv(result) if is_csv else json.dumps(result.to_dict()) + "\n")
-    if report:
-        write_atomically(report, result.to_html())
+    write_report(report, result)
     print_result(result, as_json, lambda: sweep_summary(result))
 
 

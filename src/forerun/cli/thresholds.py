@@ -28,11 +28,11 @@ class Allowance(NamedTuple):
     def breach(self, diff: "Diff") -> str | None:
         from forerun.report.diffs import FIGURES, relative, signed
 
-        change, (label, write) = diff.totals[self.key], FIGURES[self.key]
-        if change.amount <= self.amount or change.amount <= self.share * change.old:
+        figure, (label, write) = getattr(diff, self.key), FIGURES[self.key]
+        if figure.change <= max(self.amount, self.share * figure.old):
             return None
-        rise = ", ".join(filter(None, (signed(change, write), relative(change))))
-        return f"{label} rose from {write(change.old)} to {write(change.new)} ({rise}), over {self.typed}"
+        rise = ", ".join(filter(None, (signed(figure, write), relative(figure))))
+        return f"{label} rose from {write(figure.old)} to {write(figure.new)} ({rise}), over {self.typed}"
 
 
 @dataclass(frozen=True)

@@ -1,202 +1,111 @@
 """What `forerun.diff` answers: how two results differ, in total and by layer."""
 
-from collections import defaultdict
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from forerun.errors import some_of
+from forerun.estimate.displayable import Printable
+from forerun.estimate.layer_diff import Difference, LayerDiff, diff_layers
 from forerun.estimate.prediction import SCHEMA
 from forerun.estimate.results import plain
-from forerun.estimate.saved import Saved, SavedNode
+from forerun.estimate.saved import Saved
 
-TOTALS = ("latency_ns", "peak_bytes", "flops", "parameters", "parameter_bytes", "ops")
-_OF_A_SIDE = ("model", "cost_model", "measured", *TOTALS, "latency_range_ns", "fits", "inaccurate")
+_TOTALS = ("latency_ns", "peak_bytes", "flops", "parameters", "parameter_bytes", "ops")
 _CONDITIONS = ("runtime", "runtime_version", "provider", "processor", "concurrency")
+_MOST_RATES = 2
+# How the notes of a prediction name its calibration or its profile.
+_SOURCE_OF_TIMES = re.compile(r"(?:calibrated on|were measured with) [^;]*")
 
 
 @dataclass(frozen=True)
-class Change:
-    old: int
-    new: int
-
-    @property
-    def amount(self) -> int:
-        return self.new - self.old
-
-    @property
-    def relative(self) -> float | None:
-        """0.05 is 5% more. None if there was nothing before."""
-        return self.amount / self.old if self.old else None
-
-
-@dataclass(frozen=True)
-class LayerChange:
+class Side:
     name: str
-    status: Literal["added", "removed", "changed"]
-    time_ns: Change
-    flops: Change
-    weight_bytes: Change
-    output_bytes: Change
-    """Of all the tensors that its nodes write, which are not all live at once."""
-
-
-class _Layer(NamedTuple):
-    ops: tuple[str, ...] = ()
-    figures: tuple[int, ...] = (0, 0, 0, 0)
-    """In the order of `LayerChange`."""
+    """As it was typed, or else the model's."""
+    model: str
+    devices: list[str]
+    cost_model: str
+    measured: bool
+    latency_range_ns: tuple[int, int] | None
+    fits: bool
+    inaccurate: bool
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Diff:
-    names: tuple[str, str]
-    """What the old and the new side are called."""
-    _old: Saved
-    _new: Saved
-    _warnings: Sequence[str] = ()
+class Diff(Printable):
+    """Its fields are the keys of its JSON."""
+
+    old: Side
+    new: Side
+    latency_ns: Difference
+    peak_bytes: Difference
+    """On the device that holds the most."""
+    flops: Difference
+    parameters: Difference
+    parameter_bytes: Difference
+    ops: Difference
+    comparable: bool
+    mismatches: list[str]
+    """What differs besides the model, and may be the cause of the changes."""
+    inaccurate: bool
+    warnings: list[str]
+    unchanged_layers: int
+    """Those that were only renamed count too."""
+    layers: list[LayerDiff]
+    """Those that differ, with the largest change in time first."""
 
     def __repr__(self) -> str:
-        return f"<Diff of {' and '.join(self.names)}: {self.latency_ns.amount:+,} ns>"
-
-    @property
-    def totals(self) -> dict[str, Change]:
-        return {key: Change(getattr(self._old, key), getattr(self._new, key)) for key in TOTALS}
-
-    @property
-    def latency_ns(self) -> Change:
-        return self.totals["latency_ns"]
-
-    @property
-    def peak_bytes(self) -> Change:
-        """On the device that holds the most."""
-        return self.totals["peak_bytes"]
-
-    @property
-    def flops(self) -> Change:
-        return self.totals["flops"]
-
-    @property
-    def sides(self) -> list[dict[str, Any]]:
-        return [
-            {"name": name, "devices": list(side.devices)}
-            | {key: plain(getattr(side, key)) for key in _OF_A_SIDE}
-            for name, side in zip(self.names, (self._old, self._new), strict=True)
-        ]
-
-    @property
-    def comparable(self) -> bool:
-        return not self.mismatches
-
-    @cached_property
-    def mismatches(self) -> list[str]:
-        """What differs besides the model, and may be the cause of the changes."""
-        return [
-            f"{what}: {old} against {new}" for what, old, new in _settings(self._old, self._new) if old != new
-        ]
-
-    @property
-    def inaccurate(self) -> bool:
-        return self._old.inaccurate or self._new.inaccurate
-
-    @cached_property
-    def warnings(self) -> list[str]:
-        old, new = self._old, self._new
-        warnings = [*self._warnings, *(warning for warning in old.warnings if warning in new.warnings)]
-        for label, side, other in (("old", old, new), ("new", new, old)):
-            warnings += [f"{label}: {warning}" for warning in side.warnings if warning not in other.warnings]
-        ranges = [side.latency_range_ns for side in (old, new) if side.measured and side.latency_range_ns]
-        if (
-            len(ranges) == 2
-            and self.latency_ns.amount
-            and max(r[0] for r in ranges) <= min(r[1] for r in ranges)
-        ):
-            warnings.append(
-                "the times of the two sets of runs overlap, so the change in latency may be noise"
-            )
-        return warnings
-
-    @property
-    def layers(self) -> list[LayerChange]:
-        """Those that differ, with the largest change in time first."""
-        return self._by_layer[0]
-
-    @property
-    def unchanged_layers(self) -> int:
-        """Those that were only renamed count too."""
-        return self._by_layer[1]
-
-    @cached_property
-    def _by_layer(self) -> tuple[list[LayerChange], int]:
-        old, new = _layers(self._old.nodes), _layers(self._new.nodes)
-        unchanged = [name for name in old if new.get(name) == old[name]]
-        for name in unchanged:
-            del old[name], new[name]
-        renamed = _drop_renamed(old, new)
-        changes = []
-        for name in old | new:
-            figures = map(Change, old.get(name, _Layer()).figures, new.get(name, _Layer()).figures)
-            status: Any = "added" if name not in old else "changed" if name in new else "removed"
-            changes.append(LayerChange(name, status, *figures))
-        changes.sort(key=lambda c: [-abs(each.amount) for each in (c.time_ns, c.flops, c.weight_bytes)])
-        return changes, len(unchanged) + renamed
+        return f"<Diff of {self.old.name} and {self.new.name}: {self.latency_ns.change:+,} ns>"
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        old, new = self.sides
-        totals = {
-            key: plain(change) | {"change": change.amount, "relative": change.relative}
-            for key, change in self.totals.items()
-        }
-        keys = ("comparable", "mismatches", "inaccurate", "warnings", "unchanged_layers", "layers")
-        return {"schema": SCHEMA, "old": old, "new": new, **totals} | {
-            k: plain(getattr(self, k)) for k in keys
-        }
+        return {"schema": SCHEMA, **plain(self)}
 
 
-def _layers(nodes: Sequence[SavedNode]) -> dict[str, _Layer]:
-    """A fused node has the layer of its costliest part. A node without a layer stands for itself."""
-    members = defaultdict(list)
-    for node in nodes:
-        written = sum(output.bytes for output in node.outputs) if node.bytes else 0  # a view writes nothing
-        if any(figures := (node.end_ns - node.start_ns, node.flops, node.weight_bytes, written)):
-            members[node.layer or node.name].append((node.op, figures))
-    return {
-        name: _Layer(
-            tuple(sorted(op for op, _ in found)),
-            tuple(map(sum, zip(*(each for _, each in found), strict=True))),
-        )
-        for name, found in members.items()
-    }
+def diff_of(old: Saved, new: Saved, names: Sequence[str], warnings: Sequence[str]) -> Diff:
+    mismatches = [f"{what}: {was} against {now}" for what, was, now in _settings(old, new) if was != now]
+    layers, unchanged_layers = diff_layers(old.nodes, new.nodes)
+    return Diff(
+        old=_side(names[0], old),
+        new=_side(names[1], new),
+        **{key: Difference(getattr(old, key), getattr(new, key)) for key in _TOTALS},
+        comparable=not mismatches,
+        mismatches=mismatches,
+        inaccurate=old.inaccurate or new.inaccurate,
+        warnings=[*warnings, *_warnings(old, new)],
+        unchanged_layers=unchanged_layers,
+        layers=layers,
+    )
 
 
-def _drop_renamed(old: dict[str, _Layer], new: dict[str, _Layer]) -> int:
-    """Exporters number their nodes, so a new one renames all later ones. Ops and figures pair them."""
-    arrivals = defaultdict(list)
-    for name in reversed(new):
-        if name not in old:
-            arrivals[new[name]].append(name)
-    renamed = 0
-    for name in [name for name in old if name not in new]:
-        if twins := arrivals[old[name]]:
-            del old[name], new[twins.pop()]
-            renamed += 1
-    return renamed
+def _side(name: str, saved: Saved) -> Side:
+    return Side(
+        name=name,
+        model=saved.model,
+        devices=list(saved.devices),
+        cost_model=saved.cost_model,
+        measured=saved.measured,
+        latency_range_ns=saved.latency_range_ns,
+        fits=saved.fits,
+        inaccurate=saved.inaccurate,
+    )
+
+
+def _warnings(old: Saved, new: Saved) -> Iterator[str]:
+    yield from (warning for warning in old.warnings if warning in new.warnings)
+    for label, side, other in (("old", old, new), ("new", new, old)):
+        yield from (f"{label}: {warning}" for warning in side.warnings if warning not in other.warnings)
+    if old.measured and new.measured and old.latency_range_ns and new.latency_range_ns:
+        lows, highs = zip(old.latency_range_ns, new.latency_range_ns, strict=True)
+        if old.latency_ns != new.latency_ns and max(lows) <= min(highs):
+            yield "the times of the two sets of runs overlap, so the change in latency may be noise"
 
 
 def _settings(old: Saved, new: Saved) -> Iterator[tuple[object, ...]]:
     """What, old and new. Finer differences are left out where a coarser one explains them."""
     if same_devices := old.devices.keys() == new.devices.keys():
-        is_rated = not any(
-            side.measured or side.cost_model in ("calibrated", "profile") for side in (old, new)
-        )
-        differing = (
-            (f"{key} of {name}", *(f"{side.devices[name].rates.get(key, 0):g}" for side in (old, new)))
-            for name, device in old.devices.items()
-            for key in device.rates | new.devices[name].rates
-            if (is_rated or key == "threads") and device.rates.get(key) != new.devices[name].rates.get(key)
-        )
-        yield from [*differing][:2]
+        yield from list(_differing_rates(old, new))[:_MOST_RATES]
     else:
         yield "devices", some_of(old.devices), some_of(new.devices)
     if old.measured != new.measured:
@@ -211,12 +120,20 @@ def _settings(old: Saved, new: Saved) -> Iterator[tuple[object, ...]]:
         yield "calibration", _calibration(old), _calibration(new)
 
 
+def _differing_rates(old: Saved, new: Saved) -> Iterator[tuple[str, str, str]]:
+    """Of times that come from runs, only the threads bear on them."""
+    from_runs = any(side.measured or side.cost_model in ("calibrated", "profile") for side in (old, new))
+    for name in old.devices:
+        was, now = old.devices[name].rates, new.devices[name].rates
+        for key in ["threads"] if from_runs else was | now:
+            if was.get(key) != now.get(key):
+                yield f"{key} of {name}", f"{was.get(key, 0):g}", f"{now.get(key, 0):g}"
+
+
 def _main_basis(side: Saved) -> str:
     """Finer shares, such as fitted or borrowed, follow from the model's ops, so they are no mismatch."""
     return "given times" if side.share_by_basis.get("given", 0) > 0.5 else "priced ops"
 
 
 def _calibration(side: Saved) -> str:
-    return "; ".join(
-        note for note in side.notes if "calibrated for " in note or "were measured with " in note
-    )
+    return "; ".join(source for note in side.notes for source in _SOURCE_OF_TIMES.findall(note))

@@ -1,14 +1,22 @@
-"""Lets a result give its own HTML report. It is the one place that reaches up to the `report` package."""
+"""Lets a result show itself. This is the one place that reaches up to the `report` package."""
 
 
-class Displayable:
+class Printable:
+    def __str__(self) -> str:
+        """The summary that the command prints."""
+        from forerun.report.results import text
+
+        return text(self)
+
+
+class Displayable(Printable):
     def to_html(self) -> str:
         """The report: one page that works offline. Save it as UTF-8."""
-        from forerun.report.html.report import report
+        from forerun.report.results import page
 
-        return report(self)
+        return page(self)
 
     def _repr_html_(self) -> str | None:
-        from forerun.report.html.report import notebook_report
+        from forerun.report.results import notebook_page
 
-        return notebook_report(self)
+        return notebook_page(self)

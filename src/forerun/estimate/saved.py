@@ -1,6 +1,8 @@
-"""The part of a result that a diff reads: from a `Prediction`, or from the JSON that one was saved as."""
+"""The part of a result that a diff reads: from a `Prediction`, its JSON or a profile."""
 
 import json
+import os
+from codecs import BOM_UTF8
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +15,8 @@ from forerun.files import about, read_text
 from forerun.validation import check_version, explain
 
 _MOST_BYTES = 1 << 30
+_PADDING = BOM_UTF8 + b" \t\r\n"
+_PROFILE, _CALIBRATION = "forerun-profile", "forerun-calibration"
 _Amount = Annotated[int, Field(ge=0, lt=2**128)]
 
 
@@ -71,8 +75,10 @@ class Saved(_Record):
 
     @classmethod
     def from_document(cls, document: Any) -> "Saved":
-        if not isinstance(document, dict) or not {"schema", "latency_ns"} <= document.keys():
-            raise InputError("it is neither a task graph nor the --json of predict or measure")
+        if isinstance(document, dict) and document.get("format") == _PROFILE:
+            document = document.get("result")
+        if not isinstance(document, dict) or not {"schema", "latency_ns", "nodes"} <= document.keys():
+            raise InputError("it is no task graph, no profile, and not the --json of predict or measure")
         check_version(document["schema"], SCHEMA)
         try:
             return cls.model_validate(document)
@@ -93,15 +99,23 @@ class Saved(_Record):
 
 
 def read_saved(path: Path) -> Saved | None:
-    """None if the file is a model or a plan in JSON."""
+    """None if the path is for the readers of models: a task graph, a plan, or no JSON at all."""
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+        return None
     with about(path):
+        with path.open("rb") as file:  # `measure -o` takes any name
+            if path.suffix.lower() != ".json" and not file.read(64).lstrip(_PADDING).startswith(b"{"):
+                return None
         text = read_text(path, _MOST_BYTES)
         try:
             document = json.loads(text)
         except (ValueError, RecursionError) as error:
             cause = f"it is not whole JSON ({error})" if text.strip() else "the file is empty"
             raise InputError(cause) from None
-        keys = {key.strip().lower() for key in document} if isinstance(document, dict) else set()
-        if "format" in keys and document.get("format") in ("forerun-profile", "forerun-calibration"):
-            raise InputError("it holds costs, not a result; save one with --json")
-        return None if keys & {"format", "tasks"} else Saved.from_document(document)
+        return None if _is_a_model(document) else Saved.from_document(document)
+
+
+def _is_a_model(document: Any) -> bool:
+    if not isinstance(document, dict) or document.get("format") in (_PROFILE, _CALIBRATION):
+        return False
+    return any(key.strip().lower() in ("format", "tasks") for key in document)

@@ -2,22 +2,31 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from math import inf
 from typing import Any, NamedTuple
 
+from forerun.estimate.displayable import Displayable
 from forerun.estimate.front import best_trade_offs
 from forerun.estimate.prediction import SCHEMA
 
 PREDICTED_KEYS = (
     *("latency_ns", "latency_range_ns", "interval_ns", "fits"),
     *("ops", "flops", "matrix_flops", "parameters", "parameter_bytes"),
-    *("model", "cost_model", "policy", "inaccurate", "ops_with_unknown_shapes", "unknown_ops", "warnings"),
+    *("model", "cost_model", "policy", "inaccurate", "ops_with_unknown_shapes", "unknown_ops"),
+    *("warnings", "notes"),
+)
+LANGUAGE_KEYS = (
+    *("mode", "engine", "dtype"),
+    *(
+        "time_to_first_token_ns",
+        "prompt_fits",
+        "tokens_per_second",
+        "prompt_tokens_per_second",
+        "cache_bytes",
+    ),
 )
 _FIGURES = (*PREDICTED_KEYS[:3], "samples_per_second", "peak_bytes", "best", "best_on_device")
-LANGUAGE_KEYS = ("time_to_first_token_ns", "tokens_per_second", "prompt_tokens_per_second", "cache_bytes")
 _KEYS = (*_FIGURES, *LANGUAGE_KEYS, *PREDICTED_KEYS[3:], "error")
 _BATCH = re.compile(r".*batch.*|n|b|bs", re.IGNORECASE)
 
@@ -32,89 +41,53 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sweep:
+class Sweep(Displayable):
+    """Its fields are the keys of its JSON."""
+
     model: str
     axes: list[str]
     """The columns that say which point a row is: the device, the dimensions and, if given, the type."""
-    batch: str | None
+    batch_axis: str | None
     """The axis that counts samples. Without one, a run is one sample."""
+    warnings: list[str]
+    """Those of all rows, each once."""
     rows: list[Row]
     """Plain dictionaries with the same keys, as `pandas.DataFrame` takes them."""
-
-    @classmethod
-    def of(cls, model: str, points: Sequence[Point]) -> "Sweep":
-        column = {d: f"dim {d}" if d in ("device", "dtype", *_KEYS) else d for d in points[0].dims}
-        batch, rows = _batch(points), []
-        has_tokens = any(LANGUAGE_KEYS[0] in point.result for point in points)
-        keys = [key for key in _KEYS if has_tokens or key not in LANGUAGE_KEYS]
-        for device, dims, dtype, result in _without_undefined(points):
-            row: Row = {"device": device, **{column[name]: size for name, size in dims.items()}}
-            row |= ({"dtype": dtype} if dtype else {}) | {key: result.get(key) for key in keys}
-            row["best"] = row["best_on_device"] = False
-            if row["interval_ns"]:
-                row["samples_per_second"] = 1e9 * (dims[batch] if batch else 1) / row["interval_ns"]
-            rows.append(row)
-        sweep = cls(model, [key for key in rows[0] if key not in _KEYS], batch and column[batch], rows)
-        _mark(rows, "best", sweep.task_axes)
-        _mark(rows, "best_on_device", ["device", *sweep.task_axes])
-        return sweep
 
     def __repr__(self) -> str:
         return f"<Sweep of {self.model}: {len(self.rows):,} points>"
 
     @property
-    def task_axes(self) -> list[str]:
-        """Points that differ in these do different work, so neither is a better choice than the other."""
-        return [axis for axis in self.axes[1:] if axis != self.batch]
-
-    @cached_property
-    def _language_keys(self) -> list[str]:
-        """Those of which some row has a figure."""
-        return [key for key in LANGUAGE_KEYS if any(row.get(key) for row in self.rows)]
-
-    @property
     def best(self) -> list[Row]:
         return [row for row in self.rows if row["best"]]
 
-    @property
-    def warnings(self) -> list[str]:
-        return list(dict.fromkeys(warning for row in self.rows for warning in row["warnings"] or ()))
-
-    def to_html(self) -> str:
-        """The plot and the rows: one page that works offline. Save it as UTF-8."""
-        from forerun.report.html.sweep import sweep_report
-
-        return sweep_report(self)
-
-    def _repr_html_(self) -> str:
-        from forerun.report.html.sweep import notebook_sweep
-
-        return notebook_sweep(self)
-
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return {
-            "schema": SCHEMA,
-            "model": self.model,
-            "axes": self.axes,
-            "batch": self.batch,
-            "rows": self.rows,
-        }
+        return {"schema": SCHEMA, **vars(self)}
 
 
-def _without_undefined(points: Sequence[Point]) -> Iterator[Point]:
-    """A point fails if sizes are unknown only because it is empty: its warnings would blame the model."""
-    unknown = [point.result.get("ops_with_unknown_shapes") for point in points]
-    usual = [
-        n for point, n in zip(points, unknown, strict=True) if n is not None and all(point.dims.values())
-    ]
-    most = max(usual, default=inf)
-    for point, count in zip(points, unknown, strict=True):
-        if count and count > most:
-            empty = " and ".join(name for name, size in point.dims.items() if not size)
-            yield point._replace(result={"error": f"some sizes in this model are undefined with {empty} 0"})
-        else:
-            yield point
+def sweep_of(model: str, points: Sequence[Point]) -> Sweep:
+    column = {name: f"dim {name}" if name in ("device", *_KEYS) else name for name in points[0].dims}
+    axes = ["device", *column.values(), *(["dtype"] if points[0].dtype else [])]
+    is_language_model = any("mode" in point.result for point in points)
+    keys = [key for key in _KEYS if key not in axes and (is_language_model or key not in LANGUAGE_KEYS)]
+    batch, rows = _batch(points), []
+    for device, dims, dtype, result in points:
+        row: Row = dict(zip(axes, (device, *dims.values(), dtype), strict=False))
+        row |= {key: result.get(key) for key in keys} | {"best": False, "best_on_device": False}
+        if row["interval_ns"] and not is_language_model:
+            row["samples_per_second"] = 1e9 * (dims[batch] if batch else 1) / row["interval_ns"]
+        rows.append(row)
+    warnings = dict.fromkeys(warning for row in rows for warning in row["warnings"] or ())
+    sweep = Sweep(model, axes, batch and column[batch], list(warnings), rows)
+    _mark(rows, "best", task_axes(sweep))
+    _mark(rows, "best_on_device", ["device", *task_axes(sweep)])
+    return sweep
+
+
+def task_axes(sweep: Sweep) -> list[str]:
+    """Points that differ in these do different work, so neither is a better choice than the other."""
+    return [axis for axis in sweep.axes if axis not in ("device", sweep.batch_axis)]
 
 
 def _batch(points: Sequence[Point]) -> str | None:

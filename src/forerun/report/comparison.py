@@ -8,7 +8,7 @@ from rich.table import Table
 from forerun.estimate.comparison import Comparison, Miss, peak_bytes
 from forerun.estimate.prediction import Prediction
 from forerun.report.terminal import literal, shortened, table
-from forerun.report.wording import more_in_json
+from forerun.report.wording import error, more_in_json, target
 from forerun.units import format_bytes, format_time
 
 _TOP = 8
@@ -19,9 +19,9 @@ def comparison_summary(comparison: Comparison) -> list[RenderableType]:
     rows = [("latency", _latency(predicted), _latency(measured), f"{comparison.error:+.1%}")]
     if measured.memory_measured:
         expected, found = peak_bytes(predicted), peak_bytes(measured)
-        rows.append(("memory", format_bytes(expected), format_bytes(found), _error(expected, found)))
+        rows.append(("memory", format_bytes(expected), format_bytes(found), error(expected, found)))
     return [
-        literal(f"{measured.model} on local", "bold"),
+        literal(f"{measured.model} on {target(measured.devices)}", "bold"),
         table(("", f"predicted ({predicted.cost_model})", "measured", "error"), rows),
         _misses("op", comparison.op_types),
         _misses("layer", comparison.layers),
@@ -36,10 +36,6 @@ def _latency(result: Prediction) -> str:
     return format_time(result.latency_ns) + (f" ({' to '.join(map(format_time, ends))})" if ends else "")
 
 
-def _error(predicted: int, measured: int) -> str:
-    return f"{predicted / measured - 1:+.1%}" if measured else "did not run"
-
-
 def _misses(title: str, misses: Sequence[Miss]) -> Table:
     rows = [
         [
@@ -48,7 +44,7 @@ def _misses(title: str, misses: Sequence[Miss]) -> Table:
             format_time(miss.predicted_ns),
             format_time(miss.measured_ns),
             "+" * (miss.miss_ns > 0) + format_time(miss.miss_ns),
-            _error(miss.predicted_ns, miss.measured_ns),
+            error(miss.predicted_ns, miss.measured_ns),
         ]
         for miss in misses[:_TOP]
     ]

@@ -6,9 +6,9 @@ from functools import partial
 
 from rich.console import RenderableType
 
-from forerun.errors import some_of
-from forerun.estimate.diff import Change, Diff, LayerChange
-from forerun.report import markdown
+from forerun.estimate.diff import Diff
+from forerun.estimate.layer_diff import Difference, LayerDiff
+from forerun.report import markdown, wording
 from forerun.report.terminal import literal, shortened, table
 from forerun.units import format_bytes, format_count, format_time
 
@@ -28,14 +28,14 @@ _LAYER_HEADINGS = ("layer", "", "time", "work", "weights", "outputs")
 _TERMINAL_LAYERS, _MARKDOWN_LAYERS, _MOST_WARNINGS = 12, 30, 10
 
 
-def signed(change: Change, write: Format) -> str:
-    return "+" * (change.amount > 0) + write(change.amount) if change.amount else ""
+def signed(figure: Difference, write: Format) -> str:
+    return "+" * (figure.change > 0) + write(figure.change) if figure.change else ""
 
 
-def relative(change: Change) -> str:
-    if not change.amount or change.relative is None:
+def relative(figure: Difference) -> str:
+    if not figure.change or figure.relative is None:
         return ""
-    return f"{change.relative:+.1%}" if abs(change.relative) >= 0.0005 else f"{100 * change.relative:+.1g}%"
+    return f"{figure.relative:+.1%}" if abs(figure.relative) >= 0.0005 else f"{100 * figure.relative:+.1g}%"
 
 
 def diff_summary(diff: Diff) -> list[RenderableType]:
@@ -65,30 +65,29 @@ def diff_markdown(diff: Diff, breaches: Sequence[str] = ()) -> str:
 
 
 def _sides(diff: Diff, name: Callable[[str], str]) -> Iterator[tuple[str, str]]:
-    for label, side in zip(("old", "new"), diff.sides, strict=True):
-        how = "measured" if side["measured"] else f"predicted ({name(side['cost_model'])})"
-        fit = "" if side["fits"] else ", where it does not fit"
-        yield label, f"{name(side['name'])}, {how} on {name(some_of(side['devices'], 4))}{fit}"
+    for label, side in (("old", diff.old), ("new", diff.new)):
+        how = "measured" if side.measured else f"predicted ({name(side.cost_model)})"
+        fit = "" if side.fits else ", where it does not fit"
+        yield label, f"{name(side.name)}, {how} on {name(wording.target(side.devices))}{fit}"
 
 
 def _doubts(diff: Diff) -> Iterator[tuple[str, str]]:
     for mismatch in diff.mismatches:
         yield "not comparable", mismatch
-    if doubted := [
-        label for label, side in zip(("old", "new"), diff.sides, strict=True) if side["inaccurate"]
-    ]:
+    if doubted := [label for label, side in (("old", diff.old), ("new", diff.new)) if side.inaccurate]:
         yield "inaccurate", f"{' and '.join(doubted)}: some ops were guessed or have unknown shapes"
 
 
 def _totals(diff: Diff) -> list[list[str]]:
-    totals = ((*FIGURES[key], change) for key, change in diff.totals.items() if change.old or change.new)
+    totals = ((label, write, getattr(diff, key)) for key, (label, write) in FIGURES.items())
     return [
-        [label, write(change.old), write(change.new), signed(change, write) or "none", relative(change)]
-        for label, write, change in totals
+        [label, write(figure.old), write(figure.new), signed(figure, write) or "none", relative(figure)]
+        for label, write, figure in totals
+        if figure.old or figure.new
     ]
 
 
-def _layer(layer: LayerChange, name: Callable[[str], str], most: int) -> list[str]:
+def _layer(layer: LayerDiff, name: Callable[[str], str], most: int) -> list[str]:
     return [
         name(shortened(layer.name, most)),
         layer.status,

@@ -7,18 +7,16 @@ from rich.table import Table
 from rich.text import Text
 
 from forerun.estimate.prediction import Prediction
-from forerun.estimate.results import DeviceResult, Share
+from forerun.estimate.results import Share
 from forerun.estimate.what_if import WhatIf
 from forerun.report import language, wording
 from forerun.report.terminal import literal, shortened, table
-from forerun.report.wording import against_capacity, percent
+from forerun.report.wording import against_capacity, fit, percent, styled
 from forerun.units import format_bytes, format_count, format_time
 
 _TOP = 5
 _MOST_ROWS = 8
 _MOST_HELP = 3
-_LEAST_SAVING = 0.02
-_STYLES = {"": "", "good": "green", "doubtful": "yellow", "bad": "bold red"}
 
 Line = tuple[str, str | Text]
 
@@ -44,29 +42,25 @@ def _latency(prediction: Prediction) -> Iterator[Line]:
         line.append(f"; {pipelined}", "not bold")
     yield "latency", line
     if prediction.language_model:
-        yield from language.speed_lines(prediction.language_model)
+        yield "run", language.setting(prediction.language_model)
+        yield from map(_joined, language.speeds(prediction.language_model))
 
 
-def _verdict(device: DeviceResult, sure: bool = True) -> Text:
-    text, tone = wording.fit(device, sure=sure)
-    return literal(text, _STYLES[tone])
+def _joined(figure: language.Figure) -> tuple[str, str]:
+    return figure.label, f"{figure.amount} {figure.rest}".strip()
 
 
 def _memory(prediction: Prediction) -> Iterator[Line]:
     name = wording.fullest(prediction)
     device, where = prediction.devices[name], f" on {name}" if len(prediction.devices) > 1 else ""
-    verdict = _verdict(device, sure=not prediction.ops_with_unknown_shapes)
-    yield "memory", literal(f"{against_capacity(device)}{where}: ") + verdict
+    yield "memory", literal(f"{against_capacity(device)}{where}: ") + styled(wording.overall_fit(prediction))
     yield from (("", remark) for remark in wording.memory_remarks(prediction, device))
-    if prediction.language_model:
-        yield from language.room_lines(prediction.language_model)
+    if prediction.language_model and (room := list(language.room(prediction.language_model))):
+        yield "room for", "; ".join(text for _, text in map(_joined, room))
 
 
 def _work(prediction: Prediction) -> Iterator[Line]:
-    size = f"{prediction.ops:,} op{'s' * (prediction.ops != 1)}"
-    if prediction.parameters:
-        size += f", {format_count(prediction.parameters)} parameters"
-    yield "model", size
+    yield "model", wording.size(prediction)
     if prediction.flops:
         flops, matrix = (format_count(count, "FLOP") for count in (prediction.flops, prediction.matrix_flops))
         yield "work", f"{flops}, {matrix} of it in products (a multiply-add is 2 FLOPs)"
@@ -101,7 +95,7 @@ def _help(prediction: Prediction) -> Iterator[Line]:
     gains = [
         f"{shortened(row.description)}: {'about ' * bool(row.caveat)}{wording.saving(row)}"
         for row in best.values()
-        if row.saving >= _LEAST_SAVING and row.change != "parallel"
+        if row.saving >= wording.WORTHWHILE_SAVING and row.change != "parallel"
     ]
     if gains:
         yield "would help", "; ".join(gains[:_MOST_HELP])
@@ -114,7 +108,7 @@ def _devices(prediction: Prediction) -> Table:
     devices = sorted(prediction.devices.items(), key=lambda item: (item[1].fits, -item[1].busy_ns))
     links = sorted(prediction.links.items(), key=lambda item: -item[1].busy_ns)
     rows: list[Sequence[str | Text]] = [
-        (shortened(name), *busy(device.busy_ns), against_capacity(device), _verdict(device))
+        (shortened(name), *busy(device.busy_ns), against_capacity(device), styled(fit(prediction, device)))
         for name, device in devices[:_MOST_ROWS]
     ]
     rows += [

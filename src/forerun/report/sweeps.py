@@ -1,154 +1,149 @@
-"""A sweep as a table: for the terminal, and as CSV."""
+"""A sweep as a table for people: the terminal's, whose cells and words the page uses too."""
 
-import csv
-import io
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 from rich.console import RenderableType
-from rich.text import Text
 
-from forerun.estimate.sweep import Row, Sweep
-from forerun.report.terminal import literal, printable, shortened, table
+from forerun.estimate.sweep import Row, Sweep, task_axes
+from forerun.report import language
+from forerun.report.terminal import literal, shortened, table
+from forerun.report.wording import Verdict, counted, styled
 from forerun.units import format_bytes, format_count, format_time
 
 _MOST_ROWS = 100
 _MOST_ERRORS = 5
-_FORMULA_STARTS = ("=", "+", "-", "@")
-_LANGUAGE_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "time_to_first_token_ns": ("1st token", format_time),
-    "tokens_per_second": ("tokens/s", format_count),
-    "cache_bytes": ("cache", format_bytes),
-}
+_MOST_NOTES = 4
+
+
+class Column(NamedTuple):
+    heading: str
+    cell: Callable[[Row], str]
 
 
 def sweep_summary(sweep: Sweep) -> list[RenderableType]:
-    rows = sweep.rows
+    rows, shown_columns = sweep.rows, columns(sweep)
     for key in ("best_on_device", "best"):
         if len(rows) > _MOST_ROWS:
             rows = [row for row in rows if row[key] or row["best"]] or rows
-    # Rivals stand together.
-    shown = sorted(rows, key=lambda row: [row[axis] for axis in sweep.task_axes])[:_MOST_ROWS]
-    remarks = [*_legend(sweep), *_remarks(sweep)]
+    shown = rivals_together(sweep, rows)[:_MOST_ROWS]
+    remarks = list(_remarks(sweep))
     if hidden := len(sweep.rows) - len(shown):
         remarks.append(("note", _more(hidden, "row")))
-    lines = ([*map(literal, cells(sweep, row)), _verdict(row)] for row in shown)
+    lines = ([*(column.cell(row) for column in shown_columns), styled(standing(row))] for row in shown)
     return [
-        literal(f"{sweep.model}: {counts(sweep)}", "bold"),
-        table([*headings(sweep), ""], lines, left=(0, len(headings(sweep)))),
+        literal(f"{', '.join(filter(None, (sweep.model, setting(sweep))))}: {counts(sweep)}", "bold"),
+        table([*(column.heading for column in shown_columns), ""], lines, left=(0, len(shown_columns))),
         table((), remarks),
     ]
 
 
+def rivals_together(sweep: Sweep, rows: list[Row]) -> list[Row]:
+    tasks = task_axes(sweep)
+    return sorted(rows, key=lambda row: [row[axis] for axis in tasks])
+
+
 def counts(sweep: Sweep) -> str:
-    points = len(sweep.rows)
-    unfit = sum(row["fits"] is False for row in sweep.rows)
-    failures = sum(row["error"] is not None for row in sweep.rows)
-    parts = [f"{points:,} point{'s' * (points > 1)}"]
-    parts += [f"{unfit:,} {'do' if unfit > 1 else 'does'} not fit"] * bool(unfit)
-    return ", ".join(parts + [f"{failures:,} failed"] * bool(failures))
+    parts = [counted(len(sweep.rows), "point")]
+    if unfit := sum(row["fits"] is False for row in sweep.rows):
+        parts.append(f"{unfit:,} {'do' if unfit > 1 else 'does'} not fit")
+    if failures := sum(row["error"] is not None for row in sweep.rows):
+        parts.append(f"{failures:,} failed")
+    return ", ".join(parts)
+
+
+def setting(sweep: Sweep) -> str:
+    """How an `hf:` model is run at every point."""
+    if not (row := next((row for row in sweep.rows if row.get("mode")), None)):
+        return ""
+    dtype = "" if "dtype" in sweep.axes else f" in {row['dtype']}"
+    return f"{row['mode']}{dtype}, {language.ENGINES[row['engine']]}"
 
 
 def rate_unit(sweep: Sweep) -> str:
-    return "samples/s" if sweep.batch else "runs/s"
+    return "samples/s" if sweep.batch_axis else "runs/s"
 
 
-def headings(sweep: Sweep) -> list[str]:
-    axes = (shortened(axis, 24) for axis in sweep.axes)
-    tokens = (_LANGUAGE_COLUMNS[key][0] for key in _language_keys(sweep))
-    return [*axes, "latency", rate_unit(sweep), "memory", *tokens, "costs"]
-
-
-def _language_keys(sweep: Sweep) -> list[str]:
-    return [key for key in _LANGUAGE_COLUMNS if key in sweep._language_keys]
-
-
-def cells(sweep: Sweep, row: Row) -> list[str]:
-    place = [shortened(str(row[axis]), 32) for axis in sweep.axes]
-    if row["error"]:
-        return place + [""] * (len(headings(sweep)) - len(place))
-    rate = row["samples_per_second"]
+def columns(sweep: Sweep) -> list[Column]:
+    """Those of the axes, and of the figures that some row has."""
+    figures: dict[str, tuple[str, Callable[[float], str]]] = {
+        "samples_per_second": (rate_unit(sweep), format_count),
+        "peak_bytes": ("memory", format_bytes),
+        "time_to_first_token_ns": ("1st token", format_time),
+        "tokens_per_second": ("tokens/s", format_count),
+        "cache_bytes": ("cache", format_bytes),
+        "cost_model": ("costs", str),
+    }
     return [
-        *place,
-        "~" * row["inaccurate"] + format_time(row["latency_ns"]),
-        format_count(rate) if rate else "",
-        format_bytes(row["peak_bytes"]),
-        *(_LANGUAGE_COLUMNS[key][1](row[key]) if row[key] else "" for key in _language_keys(sweep)),
-        row["cost_model"],
+        *(Column(shortened(axis, 24), partial(_place, axis)) for axis in sweep.axes),
+        Column("latency", _latency),
+        *(
+            Column(heading, partial(_figure, key, write))
+            for key, (heading, write) in figures.items()
+            if any(row.get(key) for row in sweep.rows)
+        ),
     ]
 
 
-def standing(row: Row) -> tuple[str, str]:
-    """A few words, and their tone."""
+def _place(axis: str, row: Row) -> str:
+    return shortened(str(row[axis]), 32)
+
+
+def _latency(row: Row) -> str:
+    return ("~" if row["inaccurate"] else "") + _figure("latency_ns", format_time, row)
+
+
+def _figure(key: str, write: Callable[[float], str], row: Row) -> str:
+    if key == "time_to_first_token_ns" and row["prompt_fits"] is False:
+        return "no room"
+    return "" if row[key] is None else write(row[key])
+
+
+def standing(row: Row) -> Verdict:
     if row["error"]:
-        return "failed", "bad"
+        return Verdict("failed", "bad")
     if not row["fits"]:
-        return "does not fit", "bad"
-    return ("best", "good") if row["best"] else ("best on device" * row["best_on_device"], "")
+        return Verdict("does not fit", "bad")
+    if row["best"]:
+        return Verdict("best", "good")
+    return Verdict("best on device" if row["best_on_device"] else "", "")
 
 
 def meaning_of_best(sweep: Sweep) -> str:
-    alike = f" with the same {' and '.join(sweep.task_axes)}" if sweep.task_axes else ""
+    alike = f" with the same {' and '.join(tasks)}" if (tasks := task_axes(sweep)) else ""
     return (
         f"no point{alike} is better in one of latency, {rate_unit(sweep)} and memory, and as good in the rest"
     )
 
 
-def _verdict(row: Row) -> Text:
-    words, tone = standing(row)
-    return literal(words, {"good": "bold green", "bad": "red", "": ""}[tone])
-
-
-def _legend(sweep: Sweep) -> Iterator[tuple[str, str]]:
-    if sweep.best:
-        yield "best", meaning_of_best(sweep)
-    if any(row["inaccurate"] for row in sweep.rows):
-        yield "~", "inaccurate: see the warnings"
-
-
-def caveats(sweep: Sweep) -> Iterator[str]:
-    models = list(dict.fromkeys(row["cost_model"] for row in sweep.rows if not row["error"]))
-    if "prompt_tokens_per_second" in sweep._language_keys:
+def notes(sweep: Sweep) -> Iterator[str]:
+    done = [row for row in sweep.rows if not row["error"]]
+    if any(row["inaccurate"] for row in done):
+        yield "a latency with ~ is inaccurate: see the warnings"
+    if any(row["interval_ns"] < row["latency_ns"] and not row.get("mode") for row in done):
+        yield f"{rate_unit(sweep)} are those of a full pipeline, with several runs in flight"
+    if any(row.get("prompt_tokens_per_second") for row in done):
         yield "tokens/s are those generated after the prompt, for the whole batch"
-    if "roofline" in models:
-        beside = ", so they flatter their devices beside the others" * (len(models) > 1)
-        yield f"roofline times assume peak rates, which real kernels miss{beside}"
+    if any(row.get("prompt_fits") is False for row in done):
+        yield '"no room" means that the prompt does not fit in one pass'
+    if {"roofline"} < {row["cost_model"] for row in done}:
+        yield "roofline times flatter their devices beside the others"
+    for note, count in Counter(note for row in done for note in row["notes"]).most_common(_MOST_NOTES):
+        yield note if count == len(done) else f"{note} ({counted(count, 'point')})"
 
 
 def _remarks(sweep: Sweep) -> Iterator[tuple[str, str]]:
-    yield from (("note", caveat) for caveat in caveats(sweep))
+    if sweep.best:
+        yield "best", meaning_of_best(sweep)
+    yield from (("note", note) for note in notes(sweep))
     errors = Counter(row["error"] for row in sweep.rows if row["error"])
     for error, count in errors.most_common(_MOST_ERRORS):
-        yield "failed", error + f" ({count:,} points)" * (count > 1)
+        yield "failed", f"{error} ({count:,} points)" if count > 1 else error
     if len(errors) > _MOST_ERRORS:
         yield "failed", _more(len(errors) - _MOST_ERRORS, "cause")
 
 
 def _more(count: int, noun: str) -> str:
-    return f"{count:,} more {noun}{' is' if count == 1 else 's are'} in -o FILE.csv or --json"
-
-
-def sweep_csv(sweep: Sweep) -> str:
-    """The range is two columns, and a list is joined by semicolons."""
-    stream = io.StringIO()
-    flat = [dict(_flat(row)) for row in sweep.rows]
-    csv.writer(stream).writerows(map(_cell, line) for line in (flat[0], *(row.values() for row in flat)))
-    return stream.getvalue()
-
-
-def _flat(row: Row) -> Iterator[tuple[str, Any]]:
-    for key, value in row.items():
-        if key == "latency_range_ns":
-            yield from zip(("latency_low_ns", "latency_high_ns"), value or (None, None), strict=True)
-        else:
-            yield key, "; ".join(value) if isinstance(value, list) else value
-
-
-def _cell(value: object) -> object:
-    """An apostrophe keeps a spreadsheet from taking a name for a formula."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    if not isinstance(value, str):
-        return value
-    return "'" * value.lstrip().startswith(_FORMULA_STARTS) + printable(value)
+    return f"{counted(count, f'more {noun}')} {'is' if count == 1 else 'are'} in -o FILE.csv or --json"

@@ -42,11 +42,20 @@ def table(
 
 def show(*blocks: RenderableType) -> None:
     """Print blocks with an empty line between them."""
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = Console()
     if not console.is_terminal:
         console.width = _WIDTH_OF_A_PIPE
+    print(_rendered(console, blocks))
+
+
+def plain_text(*blocks: RenderableType) -> str:
+    """What `show` prints into a pipe."""
+    return _rendered(Console(width=_WIDTH_OF_A_PIPE, color_system=None, force_jupyter=False), blocks)
+
+
+def _rendered(console: Console, blocks: Iterable[RenderableType]) -> str:
     with console.capture() as captured:
         for block in blocks:
-            console.print(block)
+            console.print(block, markup=False, highlight=False, emoji=False)
             console.print()
-    print("\n".join(line.rstrip() for line in captured.get().rstrip().splitlines()))
+    return "\n".join(line.rstrip() for line in captured.get().rstrip().splitlines())

@@ -1,23 +1,66 @@
 """What the terminal summary and the HTML report both say of a prediction, as plain text."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
+from rich.text import Text
+
+from forerun.errors import some_of
 from forerun.estimate.prediction import Prediction
 from forerun.estimate.results import DeviceResult
 from forerun.estimate.what_if import WhatIf
 from forerun.report import language
-from forerun.report.terminal import shortened
-from forerun.units import format_bytes, format_time
+from forerun.report.terminal import literal, shortened
+from forerun.units import format_bytes, format_count, format_time
+
+BASES = {
+    "measured": "timed in a real run",
+    "calibrated": "from a calibration's curves",
+    "fitted": "from public data for this device",
+    "borrowed": "from data for a related device",
+    "roofline": "from peak rates",
+    "grappler": "by Grappler's rules",
+    "given": "stated in the input",
+    "guess": "guessed: see the warnings",
+}
+WORTHWHILE_SAVING = 0.02
+_STYLES = {"": "", "good": "green", "doubtful": "yellow", "bad": "bold red"}
 
 
-class Fit(NamedTuple):
+class Verdict(NamedTuple):
     text: str
     tone: Literal["", "good", "doubtful", "bad"]
 
 
+def styled(verdict: Verdict) -> Text:
+    return literal(verdict.text, _STYLES[verdict.tone])
+
+
 def is_measured(prediction: Prediction) -> bool:
-    return hasattr(prediction, "samples_ns")
+    return hasattr(prediction, "samples_ns")  # `Measurement` is slow to import
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def error(predicted: int, measured: int) -> str:
+    return f"{predicted / measured - 1:+.1%}" if measured else "did not run"
+
+
+def size(prediction: Prediction) -> str:
+    parameters = f", {format_count(prediction.parameters)} parameters" if prediction.parameters else ""
+    return counted(prediction.ops, "op") + parameters
+
+
+def target(devices: Iterable[str]) -> str:
+    """Devices that are numbered, as gpu:0 and gpu:1, are counted."""
+    alike = defaultdict(list)
+    for name in devices:
+        stem, _, number = name.rpartition(":")
+        alike[stem if stem and number.isdigit() else name].append(name)
+    return some_of((f"{len(names)} x {stem}" if names[1:] else names[0] for stem, names in alike.items()), 3)
 
 
 def percent(share: float) -> str:
@@ -55,12 +98,21 @@ def fullest(prediction: Prediction) -> str:
     return max(prediction.devices, key=fullness)
 
 
-def fit(device: DeviceResult, *, sure: bool = True) -> Fit:
+def fit(prediction: Prediction, device: DeviceResult) -> Verdict:
     if device.capacity_bytes is None:
-        return Fit("no limit", "")
-    if device.fits:
-        return Fit("fits", "good") if sure else Fit("fits, as far as sizes are known", "doubtful")
-    return Fit(f"does not fit, by {format_bytes(device.short_bytes)}", "bad")
+        return Verdict("no limit", "")
+    if not device.fits:
+        return Verdict(f"does not fit, by {format_bytes(device.short_bytes)}", "bad")
+    if prediction.ops_with_unknown_shapes:
+        return Verdict("fits, as far as sizes are known", "doubtful")
+    return Verdict("fits", "good")
+
+
+def overall_fit(prediction: Prediction) -> Verdict:
+    answer, verdict = prediction.language_model, fit(prediction, prediction.devices[fullest(prediction)])
+    if verdict.tone == "good" and answer and answer.prompt_fits is False:
+        return Verdict("fits, but its prompt does not in one pass", "doubtful")
+    return verdict
 
 
 def against_capacity(device: DeviceResult) -> str:
@@ -72,16 +124,17 @@ def memory_remarks(prediction: Prediction, device: DeviceResult) -> Iterator[str
     """What the peak is made of, and what it leaves out."""
     if answer := prediction.language_model:
         peaks = [result.peak_bytes for result in prediction.devices.values()]
-        yield from (text for _, text in language.memory_lines(answer, sum(peaks), len(peaks)))
+        yield language.memory_split(answer, sum(peaks), len(peaks))
     else:
         live = format_bytes(device.peak_bytes - device.persistent_bytes)
         during = f" at {shortened(device.peak_node, 36)}" if device.peak_node else ""
         yield f"weights {format_bytes(device.persistent_bytes)} + live tensors {live}{during}"
+    beside = f"the fit adds {format_bytes(device.beside_peak_bytes)} for the runtime"
     if device.overhead_bytes:
-        parts = (f"{name} {format_bytes(size)}" for name, size in device.overhead_bytes.items())
-        yield f"on top of that: {'; '.join(parts)}"
+        parts = (f"{name} {format_bytes(part)}" for name, part in device.overhead_bytes.items())
+        yield f"{beside} ({' or '.join(parts)})"
     elif device.reserved_bytes:
-        yield f"leaves out workspace, allocator slack and the runtime's {format_bytes(device.reserved_bytes)}"
+        yield f"{beside}, but no workspace or allocator slack"
     elif prediction.flops:
         yield "leaves out the runtime itself, workspace and allocator slack"
 

@@ -87,7 +87,7 @@ def _language_figures(prediction: Prediction) -> Result:
     if not (answer := quick_answer(prediction)):
         return {}
     figures = vars(answer) | vars(answer.memory)
-    return {key: figures.get(key) for key in LANGUAGE_KEYS}
+    return {key: figures[key] for key in ("samples_per_second", *LANGUAGE_KEYS)}
 
 
 def failed(points: Sequence[int], error: BaseException) -> dict[int, Result]:

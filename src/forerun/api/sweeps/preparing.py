@@ -4,18 +4,18 @@ import hashlib
 import random
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from os import PathLike
 
+from forerun.api.loading import LoadOptions
+from forerun.api.predicting import PricingOptions, load_for
 from forerun.api.sweeps.grid import Grid, Variant, labels
 from forerun.api.sweeps.job import Chunk, Job, Result, Site, failed
 from forerun.api.sweeps.remote import payload
 from forerun.api.sweeps.shipping import pack, unpack
-from forerun.costs.model import CostModel
 from forerun.errors import InputError
 from forerun.estimate.cost_models import cost_model
-from forerun.graph.workload import Workload
+from forerun.graph.workload import Model, Workload
 from forerun.hardware.cluster import Cluster
-from forerun.hardware.targets import load_cluster
+from forerun.schedule.simulate import policy_named
 
 _MOST_PILOTS = 32
 _POINTS_PER_CHUNK = 32
@@ -47,26 +47,29 @@ class Prepared:
 
 def prepare(
     grid: Grid,
-    job: Job,
+    source: Model | Workload,
+    loading: LoadOptions,
+    pricing: PricingOptions,
     given: Sequence[Cluster | None],
-    costs: str | PathLike[str] | CostModel,
-    threads: int | None,
 ) -> Prepared:
     """`given` has a cluster for each target, or None for the model's default."""
+    policy, weightless = pricing.get("policy"), pricing.get("static_shapes", True)
+    job = Job(source, loading, {"policy": policy and policy_named(policy), "static_shapes": weightless})
     variant = _pilot(job, grid.variants)
     pilot, clusters, refused = job.bind(variant), [], dict[int, Result]()
+    costs, tf32, probe = pricing.get("costs", "auto"), pricing.get("tf32", False), pricing.get("probe", False)
     for site, named in enumerate(given):
-        cluster = named or (pilot.planned.cluster if pilot.planned else load_cluster(threads=threads))
+        threads = None if named else pricing.get("threads")
+        _, cluster, own_costs = load_for(pilot, named, costs, threads, tf32, probe, {})
         clusters.append(cluster)
         try:
-            job.sites[site] = Site(cluster, _costs(costs, pilot, cluster, job, own=named is None))
+            job.sites[site] = Site(cluster, cost_model(own_costs, pilot, cluster, probe=probe))
         except InputError as error:
             refused |= failed([grid.point(site, number) for number in range(len(grid.variants))], error)
 
     core = pack((job.source, job.options, job.settings), pilot)
     parcels = {site: pack(content, pilot) for site, content in job.sites.items()}
     # Learnt shapes depend on the weights, which are neither shipped nor in the digest.
-    weightless = job.settings.get("static_shapes", True)
     shipped = {
         site: parcel.data
         for site, parcel in parcels.items()
@@ -104,12 +107,3 @@ def _pilot(job: Job, variants: Sequence[Variant]) -> Variant:
         else:
             return variant
     raise errors[0]
-
-
-def _costs(
-    costs: str | PathLike[str] | CostModel, pilot: Workload, cluster: Cluster, job: Job, *, own: bool
-) -> CostModel:
-    if own and pilot.planned and costs == "auto":
-        planned: CostModel = pilot.planned.costs(pilot, cluster)
-        return planned
-    return cost_model(costs, pilot, cluster, probe=job.settings.get("probe", False))

@@ -67,15 +67,15 @@ class _Packer(pickle.Pickler):
             return _tensorflow_message, (kind.DESCRIPTOR.full_name, obj.SerializeToString(deterministic=True))
         return NotImplemented
 
-    def _costs(self, costs: CostModel) -> Any:
+    def _costs(self, costs: Any) -> Any:
         kind = type(costs)
         if not kind.__module__.startswith("forerun."):
             raise pickle.PicklingError
         if kind.__name__ == "CalibratedCosts":
-            from forerun.api.sweeps.carried import carried_state
+            from forerun.api.sweeps.carried import carried
 
-            if state := carried_state(costs, self._pilot):
-                return object.__new__, (kind,), state
+            if portable := carried(costs, self._pilot):
+                return portable.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         self.portable &= kind.__module__.startswith(_SELF_CONTAINED)
         return NotImplemented
 

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from forerun.costs.roofline import matrix_type, vector_rate
 from forerun.errors import InputError
-from forerun.estimate.prediction import Prediction
+from forerun.estimate.prediction import Prediction, outcome_of
 from forerun.estimate.results import NodeResult
 from forerun.graph.op import Op
 from forerun.graph.tensor import TensorSpec
@@ -31,7 +31,7 @@ class _Numbering(dict[_Key, int], Generic[_Key]):
 
 def run_data(label: str, prediction: Prediction) -> dict[str, Any]:
     """Nodes refer to each other, and to kinds, layers and places, by position."""
-    nodes, graph = prediction.nodes, prediction._outcome.graph
+    nodes, graph = prediction.nodes, outcome_of(prediction).graph
     position = {node.name: index for index, node in enumerate(nodes)}
     places = {name: index for index, name in enumerate([*prediction.devices, *prediction.links])}
     op_of = dict(zip(graph.names, map(graph.ops.__getitem__, graph.op_index.tolist()), strict=True))
@@ -104,42 +104,42 @@ def _listed(specs: list[TensorSpec]) -> list[str]:
 
 def _critical(prediction: Prediction, position: dict[str, int]) -> list[int]:
     """The critical path, with the transfers between its nodes."""
-    nodes, path = prediction.nodes, prediction.critical_path
+    path, graph = prediction.critical_path, outcome_of(prediction).graph
+    if not prediction.links:
+        return [position[name] for name in path]
+
+    def inputs(name: str) -> tuple[str, ...]:
+        return prediction.nodes[position[name]].inputs
+
+    def hops(source: str, reader: str) -> list[str]:
+        """A transfer, or a send and its receive."""
+        for last in (name for name in inputs(reader) if name not in graph):
+            chain = [*(name for name in inputs(last) if name not in graph), last]
+            if source in inputs(chain[0]):
+                return chain
+        return []
+
     marked = path[:1]
     for earlier, later in pairwise(path):
-        if prediction.links:
-            carriers = (
-                name for name in nodes[position[later]].inputs if name not in prediction._outcome.graph
-            )
-            marked += next(
-                filter(None, (_carried(prediction, position, name, earlier) for name in carriers)), []
-            )
-        marked.append(later)
+        marked += [*hops(earlier, later), later]
     return [position[name] for name in marked]
 
 
-def _carried(prediction: Prediction, position: dict[str, int], hop: str, source: str) -> list[str]:
-    """The hops that end with `hop`, if they start at `source`: a transfer, or a send and its receive."""
-    inputs = prediction.nodes[position[hop]].inputs
-    if source in inputs:
-        return [hop]
-    is_receive = len(inputs) == 1 and inputs[0] not in prediction._outcome.graph
-    return [inputs[0], hop] if is_receive and source in prediction.nodes[position[inputs[0]]].inputs else []
+def _makers(prediction: Prediction) -> dict[str, tuple[int, str]]:
+    """The node and the shape of each tensor that is listed at a peak. A node comes before its transfers."""
+    devices = prediction.devices.values()
+    listed = {tensor.name for device in devices for tensor in device.live_at_peak[:_MOST_LIVE_TENSORS]}
+    makers: dict[str, tuple[int, str]] = {}
+    for index, node in enumerate(prediction.nodes):
+        for output in node.outputs:
+            if output.name in listed:
+                makers.setdefault(output.name, (index, str(TensorSpec(output.shape, output.dtype))))
+    return makers
 
 
 def _devices(prediction: Prediction, position: dict[str, int]) -> list[dict[str, Any]]:
-    outcome = prediction._outcome
-    shown = {
-        t.name for device in prediction.devices.values() for t in device.live_at_peak[:_MOST_LIVE_TENSORS]
-    }
-    maker = {
-        output.name: index
-        for index, node in reversed(
-            list(enumerate(prediction.nodes))
-        )  # the node, not a transfer of its output
-        for output in node.outputs
-        if output.name in shown
-    }
+    outcome = outcome_of(prediction)
+    makers = _makers(prediction)
     devices = []
     for index, hardware in enumerate(outcome.timeline.program.cluster.devices):
         device = prediction.devices[hardware.name]
@@ -156,7 +156,7 @@ def _devices(prediction: Prediction, position: dict[str, int]) -> list[dict[str,
                 "capacity": device.capacity_bytes,
                 "peakNode": position.get(device.peak_node or ""),
                 "atPeak": [
-                    (printable(tensor.name), tensor.bytes, maker.get(tensor.name))
+                    (printable(tensor.name), tensor.bytes, *makers.get(tensor.name, (None, None)))
                     for tensor in tensors[:_MOST_LIVE_TENSORS]
                 ],
                 "restAtPeak": [tensor.bytes for tensor in tensors[_MOST_LIVE_TENSORS:]],

@@ -3,15 +3,14 @@
 from typing import Any
 
 from forerun.collector import collector_paused
-from forerun.errors import InputError, some_of
+from forerun.errors import InputError
 from forerun.estimate.comparison import Comparison, peak_bytes
-from forerun.estimate.prediction import Prediction
+from forerun.estimate.prediction import Prediction, outcome_of
 from forerun.report import language, wording
 from forerun.report.html.columns import run_data
-from forerun.report.html.page import framed, render
+from forerun.report.html.page import render
 
 MOST_NODES = 1_000_000
-_MOST_NODES_IN_A_NOTEBOOK = 100_000
 _COLOURED_OP_TYPES = 8
 _SCRIPTS = (
     *("runs.js", "colours.js", "bars.js", "timeline.js", "memory.js"),
@@ -22,7 +21,7 @@ _SCRIPTS = (
 @collector_paused()
 def report(result: Any) -> str:
     runs = _runs(result)
-    if (nodes := _size(runs)) > MOST_NODES:
+    if (nodes := node_count(result)) > MOST_NODES:
         raise InputError(
             f"a report holds at most {MOST_NODES:,} nodes, not {nodes:,}; cut the graph with --fetch"
         )
@@ -30,10 +29,15 @@ def report(result: Any) -> str:
     op_types = _costliest_op_types(runs)
     return render(
         "report.html",
-        title=f"{last.model} on {some_of(last.devices, 3)}",
-        data={"runs": [run_data(label, run) for label, run in runs.items()], "opTypes": op_types},
+        title=f"{last.model} on {wording.target(last.devices)}",
+        data={
+            "runs": [run_data(label, run) for label, run in runs.items()],
+            "opTypes": op_types,
+            "bases": wording.BASES,
+        },
         scripts=_SCRIPTS,
         styles=("report.css",),
+        setting=language.setting(last.language_model) if last.language_model else "",
         runs=runs,
         op_types=op_types,
         warnings=list(dict.fromkeys(warning for run in runs.values() for warning in run.warnings)),
@@ -45,9 +49,8 @@ def report(result: Any) -> str:
     )
 
 
-def notebook_report(result: Any) -> str | None:
-    """None, so that the notebook falls back on text, for a graph that would bloat its file."""
-    return framed(report(result)) if _size(_runs(result)) <= _MOST_NODES_IN_A_NOTEBOOK else None
+def node_count(result: Any) -> int:
+    return max(int(outcome_of(run).listed.sum()) for run in _runs(result).values())
 
 
 def _runs(result: Any) -> dict[str, Prediction]:
@@ -57,10 +60,6 @@ def _runs(result: Any) -> dict[str, Prediction]:
     if isinstance(result, Comparison):
         return {"predicted": result.predicted, "measured": result.measured}
     return {"before": result.prediction_before, "after": result.prediction_after}
-
-
-def _size(runs: dict[str, Prediction]) -> int:
-    return max(int(run._outcome.listed.sum()) for run in runs.values())
 
 
 def _costliest_op_types(runs: dict[str, Prediction]) -> list[str]:

@@ -2,17 +2,6 @@
 
 const MOST_LISTED = 6;
 
-const BASIS_MEANINGS = {
-  measured: "timed in a real run",
-  calibrated: "from a calibration's curves",
-  fitted: "to public data for this device",
-  borrowed: "from a related device's fit",
-  roofline: "from peak rates",
-  grappler: "by Grappler's rules",
-  given: "stated in the input",
-  guess: "see the warnings",
-};
-
 /** Rows are [label, ...values]. A row without a value is left out, and so is a list without a row. */
 function facts(...rows) {
   const filled = rows.filter(([, ...values]) => values.some(Boolean));
@@ -21,11 +10,13 @@ function facts(...rows) {
 }
 
 const aside = (text) => element("span", { class: "hint" }, text);
+/** A long name breaks after a slash rather than inside a word. */
+const breakable = (name) => element("span", {}, ...name.split(/(?<=\/)/).flatMap((part) => [part, element("wbr")]));
 const code = (text) => element("code", {}, text);
 
 function firstFew(items = [], show) {
   const rest = items.length - MOST_LISTED;
-  return [...items.slice(0, MOST_LISTED).map(show), rest > 0 && aside(`and ${formatWhole(rest)} more`)];
+  return [...items.slice(0, MOST_LISTED).map((item) => show(item)), rest > 0 && aside(`and ${formatWhole(rest)} more`)];
 }
 
 function twinRows(run, node) {
@@ -42,7 +33,7 @@ function describeNode(run, node) {
   const withRate = (amount, text, unit) => (amount ? [text, duration && aside(formatCount((1e9 * amount) / duration, unit))] : []);
   const links = (nodes) => firstFew(nodes, (other) => nodeLink(run, other));
   return [
-    element("h2", {}, run.name[node]),
+    element("h2", {}, breakable(run.name[node])),
     element(
       "p",
       { class: "pills" },
@@ -54,7 +45,7 @@ function describeNode(run, node) {
     facts(
       ["time", formatTime(duration), aside(`${formatPercent(duration / (run.total || 1))} of all ops' time`)],
       ...twinRows(run, node),
-      ["basis", kind.basis, aside(BASIS_MEANINGS[kind.basis])],
+      ["basis", kind.basis, aside(DATA.bases[kind.basis])],
       ["on", run.places[run.place[node]]],
       ["starts", !kind.folded && formatTime(run.start[node]), run.waited[node] && aside(`${formatTime(run.waited[node])} after its inputs are ready`)],
       ["slack", !kind.folded && formatTime(run.slack[node])],
@@ -68,8 +59,8 @@ function describeNode(run, node) {
       ["bytes", ...withRate(kind.bytes, formatBytes(kind.bytes), "B/s")],
     ),
     facts(
-      ["layer", run.layers[run.layer[node]]],
-      ["stands for", ...firstFew(run.origins[node], (name) => element("span", {}, name))],
+      ["layer", run.layers[run.layer[node]] && breakable(run.layers[run.layer[node]])],
+      ["stands for", ...firstFew(run.origins[node], breakable)],
       ["waits for", ...links(run.inputs[node])],
       ["feeds", ...links(run.readersOf(node))],
     ),

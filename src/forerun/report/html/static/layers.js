@@ -51,7 +51,8 @@ function layerTree(run, flat) {
 function withoutLoneScope(item) {
   if (item.children?.length !== 1) return item;
   const [only] = item.children;
-  const label = only.children || only.label !== item.label ? `${item.label}/${only.label}` : only.label;
+  // An op without a scope is its own layer, and its name need not stand twice.
+  const label = !only.children && only.label.replace(/^\//, "") === item.label ? only.label : `${item.label}/${only.label.replace(/^\//, "")}`;
   return Object.assign(only, { label, parent: item.parent });
 }
 

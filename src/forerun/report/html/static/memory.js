@@ -7,6 +7,9 @@ const LEAST_SHARE_IN_SIGHT = 0.25;
 
 const liveAt = (device, time) => device.live[Math.max(firstIndex(device.times.length, (index) => device.times[index] > time) - 1, 0)];
 
+/** The top of the curve, which is simulated even where the peak is measured. */
+const curvePeak = (device) => (device.curvePeak ??= device.persistent + device.live.reduce((most, bytes) => Math.max(most, bytes), 0));
+
 /** The steps in sight. Where many fall close together, the highest and the last stand for them. */
 function liveSteps(run, device) {
   const { times, live } = device;
@@ -28,7 +31,7 @@ function liveSteps(run, device) {
 /** Of the device that is shown, over all runs. */
 function memoryExtent() {
   const devices = RUNS.map((run) => run.devices[view.device]);
-  const peak = Math.max(...devices.map((device) => device.peak), 1);
+  const peak = Math.max(...devices.flatMap((device) => [device.peak, curvePeak(device)]), 1);
   return { peak, persistent: Math.min(...devices.map((device) => device.persistent), peak - 1), capacity: devices[0].capacity };
 }
 
@@ -72,7 +75,7 @@ function drawMemory() {
     shapes: levels.map(({ bytes, text, name, side }) => ({
       type: "line", xref: "paper", x0: 0, x1: 1, y0: bytes / unit.size, y1: bytes / unit.size,
       line: { color: colour(name), width: 1, dash: "dash" },
-      label: { text: `${text} ${formatBytes(bytes)}`, textposition: side ? "end" : "start", font: { color: colour(name) } },
+      label: { text: `${text} ${formatBytes(bytes)}`, textposition: side ? "end" : "start", yanchor: "bottom", font: { color: colour(name) } },
     })),
   }, { doubleClick: false });
 }
@@ -80,11 +83,11 @@ function drawMemory() {
 function describeMemory() {
   const { run } = view;
   const device = run.devices[view.device];
-  const drawn = device.persistent + device.live.reduce((most, bytes) => Math.max(most, bytes), 0);
+  const isMeasured = curvePeak(device) !== device.peak;
   const remarks = [
     device.capacity ? `capacity ${formatBytes(device.capacity)}, ${formatPercent(device.peak / device.capacity)} used` : "no limit",
     device.beside && `the runtime needs ${formatBytes(device.beside)} more`,
-    drawn !== device.peak && "the peak is measured, and the curve is simulated",
+    isMeasured && "the peak is measured, and the curve is simulated",
   ];
   $("memory-legend").replaceChildren(
     legendKey("weights", run.stored),
@@ -95,17 +98,22 @@ function describeMemory() {
   $("device").value = view.device;
   const where = `${formatBytes(device.peak)} on ${run.places[view.device]}`;
   const moment = device.peakNode === null ? [] : [", as ", nodeLink(run, device.peakNode), " starts"];
-  $("peak-moment").replaceChildren(where, ...moment);
+  $("peak-moment").replaceChildren(where, ...moment, isMeasured ? ". The tensors are simulated." : "");
 
-  const row = (label, bytes, name) =>
-    element("tr", {}, element("th", { scope: "row" }, label), element("td", { class: "bar" }, meter(name, bytes / device.peak)), element("td", {}, formatBytes(bytes)));
+  const row = (label, bytes, name, spec) =>
+    element(
+      "tr", {},
+      element("th", { scope: "row" }, label, spec && element("code", { class: "hint" }, spec)),
+      element("td", { class: "bar" }, meter(name, bytes / device.peak)),
+      element("td", {}, formatBytes(bytes)),
+    );
   const rest = device.restAtPeak;
   $("at-peak").replaceChildren(
     element(
       "tbody",
       {},
       row(run.stored, device.persistent, "weights"),
-      ...device.atPeak.map(([name, bytes, node]) => row(node === null ? name : nodeLink(run, node, name), bytes, "live")),
+      ...device.atPeak.map(([name, bytes, node, spec]) => row(node === null ? name : nodeLink(run, node, name), bytes, "live", spec)),
       rest.length && row(`${formatWhole(rest.length)} more`, rest.reduce((sum, bytes) => sum + bytes), "other"),
     ),
   );

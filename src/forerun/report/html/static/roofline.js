@@ -1,6 +1,10 @@
 // The ops of one device against its peak rates. Ops of the same kind and shapes are one point.
 
 const MOST_POINTS = 400;
+const ROOFLINE_PX = 320;
+// Ops on a few numbers would stretch the plot over ten powers of ten.
+const LEAST_RATE_SHARE = 1e-5;
+const LEAST_TIME_SHARE = 0.01;
 
 let rooflinePoints = [];
 
@@ -14,12 +18,15 @@ function findPoints() {
     point.nodes++;
     point.time += run.duration[node];
   }
-  rooflinePoints = [...byKind.values()].sort((a, b) => b.time - a.time).slice(0, MOST_POINTS);
-  for (const point of rooflinePoints) {
+  const points = [...byKind.values()].sort((a, b) => b.time - a.time);
+  for (const point of points) {
     point.intensity = point.kind.flops / point.kind.bytes;
     point.rate = (1e9 * point.kind.flops * point.nodes) / point.time;
   }
-  describeRoofline(byKind.size);
+  const fastest = points.reduce((most, point) => Math.max(most, point.rate), 0);
+  const matters = (point) => point.rate >= LEAST_RATE_SHARE * fastest || point.time >= LEAST_TIME_SHARE * run.busy[view.device];
+  rooflinePoints = points.filter(matters).slice(0, MOST_POINTS);
+  describeRoofline(points.length);
 }
 
 function describeRoofline(points) {
@@ -29,20 +36,12 @@ function describeRoofline(points) {
   const roofed = points && bandwidth && limits.length;
   const remarks = [
     points ? `A point is the ops of one shape on ${name}, sized by their time.` : `No op on ${name} has a count of FLOPs.`,
-    points > MOST_POINTS && `The ${MOST_POINTS} costliest are drawn.`,
+    points > rooflinePoints.length && `${formatWhole(points - rooflinePoints.length)} with little time or work left out.`,
     roofed && rooflinePoints.some((point) => point.rate > 1.05 * point.intensity * bandwidth) && "Data in a cache lifts a point above the slope.",
   ];
   $("roofline-hint").textContent = remarks.filter(Boolean).join(" ");
   $("roofs").replaceChildren(roofed ? legendKey("faint", [`memory ${formatCount(bandwidth, "B/s")}`, ...limits].join(" · "), "line") : "");
   $("roofline-plot").hidden = !points;
-}
-
-/** A logarithmic axis over these values, with a tick at each power of ten. */
-function decades(values, format, title) {
-  const range = [Math.log10(Math.min(...values)) - 0.35, Math.log10(Math.max(...values)) + 0.45];
-  const tickvals = [];
-  for (let power = Math.floor(range[0]); power <= range[1]; power++) tickvals.push(10 ** power);
-  return plotAxis({ type: "log", range, tickvals, ticktext: tickvals.map(format), title: { text: title, standoff: 6 } });
 }
 
 function drawRoofline() {
@@ -52,8 +51,8 @@ function drawRoofline() {
   const ridges = bandwidth ? roofs.map(([, rate]) => rate / bandwidth) : [];
   const intensities = rooflinePoints.map((point) => point.intensity);
   const rates = rooflinePoints.map((point) => point.rate);
-  const xaxis = decades([...intensities, ...ridges], (value) => formatCount(value), "FLOPs per byte");
-  const yaxis = decades([...rates, ...roofs.map(([, rate]) => rate)], (value) => formatCount(value), "FLOP/s");
+  const xaxis = logAxis([...intensities, ...ridges.map((ridge) => 2 * ridge)], { title: "FLOPs per byte", format: formatCount, mostTicks: 6 });
+  const yaxis = logAxis([...rates, ...roofs.map(([, rate]) => rate)], { title: "FLOP/s", format: formatCount, mostTicks: 7 });
   const [left, right] = xaxis.range.map((power) => 10 ** power);
   const lines = ridges.map((ridge, index) => ({
     x: index ? [ridge, right] : [left, ridge, right],
@@ -66,6 +65,7 @@ function drawRoofline() {
   const dots = (points, hoverinfo, marker) => ({
     x: points.map((point) => point.intensity),
     y: points.map((point) => point.rate),
+    customdata: points.map((point) => rooflinePoints.indexOf(point)),
     mode: "markers",
     hoverinfo,
     marker: {
@@ -80,21 +80,18 @@ function drawRoofline() {
     dots(rooflinePoints, "none", { opacity: 0.75, line: { color: colour("card"), width: 0.75 } }),
     dots(selected, "skip", { opacity: 1, line: { color: colour("ink"), width: 2 } }),
   ];
-  const layout = { height: 280, margin: { l: 58, r: 8, t: 8, b: 38 }, xaxis, yaxis, hovermode: "closest" };
-  plot($("roofline-plot"), traces, { ...layout, uirevision: `${run.label} ${view.device}` }, { doubleClick: "reset" });
-  listenToRoofline?.($("roofline-plot"));
-  listenToRoofline = null;
+  const layout = { height: ROOFLINE_PX, margin: { l: 58, r: 8, t: 8, b: 38 }, xaxis, yaxis, uirevision: `${run.label} ${view.device}` };
+  plotPoints($("roofline-plot"), traces, layout, rooflineTip, (index) => select(view.run, rooflinePoints[index].node));
 }
 
-let listenToRoofline = (target) => {
-  target.on("plotly_click", ({ points }) => select(view.run, rooflinePoints[points[0].pointIndex].node));
-  target.on("plotly_unhover", hideTip);
-  target.on("plotly_hover", ({ points, event }) => {
-    const { kind, nodes, time, intensity, rate } = rooflinePoints[points[0].pointIndex];
-    const speed = `${formatCount(rate, "FLOP/s")} at ${formatCount(intensity)} FLOPs per byte`;
-    showTip(event, `${kind.op} to ${kind.outputs[0] ?? "nothing"}`, `${counted(nodes, "op")}, ${formatTime(time)}`, speed);
-  });
-};
+function rooflineTip(index) {
+  const { kind, nodes, time, intensity, rate } = rooflinePoints[index];
+  return [
+    `${kind.op} to ${kind.outputs[0] ?? "nothing"}`,
+    `${counted(nodes, "op")}, ${formatTime(time)}`,
+    `${formatCount(rate, "FLOP/s")} at ${formatCount(intensity)} FLOPs per byte`,
+  ];
+}
 
 findPoints();
 drawRoofline();

@@ -113,4 +113,4 @@ function showSpan(from, to) {
 }
 
 const nodeLink = (run, node, text = run.name[node]) =>
-  element("button", { type: "button", class: "link", title: text, onclick: () => select(run, node) }, shortened(text, 34));
+  element("button", { type: "button", class: "link", title: text, onclick: () => select(run, node) }, shortened(text, 28));

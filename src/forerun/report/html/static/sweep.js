@@ -1,73 +1,91 @@
-// A sweep: throughput and memory against latency, for the points that do one task, and their rows.
+// A sweep: its leading points, throughput and memory against latency, and its rows.
 
-const COLOURS = 8;
 const MOST_ROWS = 2000;
-const MOST_LABELS = 60;
-const DEVICES = [...new Set(DATA.points.map((point) => point.device))];
-const TASKS = [...new Set(DATA.points.map((point) => point.task))];
-const RANK = new Map(DEVICES.map((device, rank) => [device, rank]));
-const colourName = (device) => `op${RANK.get(device) % COLOURS}`;
-const shown = () => DATA.points.filter((point) => point.task === TASKS[$("task").selectedIndex]);
+const MOST_LABELS = 400;
+const TIE = 0.005;
+const PLOT_PX = 420;
+const MARGIN = { l: 70, r: 12, t: 12, b: 44 };
+const LABEL_PX = { x: 36, y: 14 };
 
-/** A logarithmic axis whose ticks are round numbers in the units that `format` writes. */
-function logAxis(values, format, title, unit = 1000) {
-  const [low, high] = [Math.min, Math.max].map((pick) => values.reduce((a, b) => pick(a, b)));
-  const margin = Math.max(0.06 * Math.log10(high / low), 0.08);
-  const range = [Math.log10(low) - margin, Math.log10(high) + margin];
-  const span = range[1] - range[0];
-  const steps = span > 4 ? [1] : span > 1 ? [1, 2, 5] : [1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8];
-  const tickvals = [-2, -1, 0, 1, 2, 3, 4, 5]
-    .flatMap((power) => [1, 10, 100].flatMap((tens) => steps.map((step) => step * tens * unit ** power)))
-    .filter((tick) => Math.log10(tick) >= range[0] && Math.log10(tick) <= range[1]);
-  return plotAxis({ type: "log", range, tickvals, ticktext: tickvals.map((tick) => format(tick)), title: { text: title, standoff: 8 } });
+const formatRate = (rate) => `${formatCount(rate)} ${DATA.unit}`;
+const LEADERS = [
+  { title: "Lowest latency", key: "latency_ns", sign: 1, format: formatTime },
+  { title: "Highest throughput", key: "samples_per_second", sign: -1, format: formatRate },
+  { title: "Least memory", key: "peak_bytes", sign: 1, format: formatBytes },
+];
+
+function showLeaders() {
+  const fitting = shownPoints().filter((point) => point.fits && point.samples_per_second);
+  $("leaders").hidden = !fitting.length;
+  if (!fitting.length) return;
+  const figure = ({ title, key, sign, format }) => {
+    const best = sign * fitting.reduce((least, point) => Math.min(least, sign * point[key]), Infinity);
+    const tied = fitting.filter((point) => Math.abs(point[key] - best) <= TIE * best);
+    const name = nameOf(tied.find((point) => point.best) ?? tied[0]) + (tied.length > 1 ? `, and ${formatWhole(tied.length - 1)} more` : "");
+    return element("section", {}, element("h2", {}, title), element("p", { class: "big" }, format(best)), element("p", { class: "range" }, name));
+  };
+  $("leaders").replaceChildren(...LEADERS.map(figure));
 }
 
-function drawPlot(target, key, format, title, unit) {
-  const points = shown().filter((point) => point.latency_ns && point[key]);
+/** The points that get a label: none that would run into an earlier one. `place` gives pixels. */
+function labelled(points, place) {
+  const kept = new Map();
+  for (const point of points.length <= MOST_LABELS && VARYING.length ? points : []) {
+    const [x, y] = place(point);
+    if ([...kept.values()].every(([otherX, otherY]) => Math.abs(x - otherX) > LABEL_PX.x || Math.abs(y - otherY) > LABEL_PX.y)) kept.set(point, [x, y]);
+  }
+  return kept;
+}
+
+function traceOf(points, key, labels) {
+  if (ALONG) points.sort((a, b) => a.at[ALONG.index] - b.at[ALONG.index]);
+  const [first] = points;
+  const ink = colour(lookOf(first, "colour"));
+  return {
+    x: points.map((point) => point.latency_ns),
+    y: points.map((point) => point[key]),
+    customdata: points,
+    text: points.map((point) => (labels.has(point) ? plotText(shortened(point.at[(ALONG ?? VARYING[0]).index], 16)) : "")),
+    textposition: "top left",
+    cliponaxis: false,
+    mode: "lines+markers+text",
+    hoverinfo: "none",
+    line: { color: ink, width: 1.5, dash: lookOf(first, "dash").map((length) => `${length}px`).join() },
+    marker: {
+      color: ink,
+      symbol: points.map((point) => (point.fits ? lookOf(first, "symbol") : "x")),
+      size: points.map((point) => (point.best ? 11 : 8)),
+      opacity: 1,
+      line: { color: colour("ink"), width: points.map((point) => (point.best ? 1.5 : 0)) },
+    },
+  };
+}
+
+function drawPlot(target, key, axis) {
+  const points = shownPoints().filter((point) => point.latency_ns && point[key]);
   target.hidden = !points.length;
   if (!points.length) return;
-  const traces = [...Map.groupBy(points, (point) => point.device)].map(([device, own]) => {
-    own.sort((a, b) => a.batch - b.batch);
-    const ink = colour(colourName(device));
-    return {
-      x: own.map((point) => point.latency_ns),
-      y: own.map((point) => point[key]),
-      customdata: own,
-      text: own.map((point) => (DATA.batch && points.length <= MOST_LABELS ? String(point.batch) : "")),
-      textposition: "top left",
-      mode: "lines+markers+text",
-      hoverinfo: "none",
-      line: { color: ink, width: 1.5 },
-      marker: {
-        color: ink,
-        symbol: own.map((point) => (point.fits ? "circle" : "x")),
-        size: own.map((point) => (point.best ? 11 : 8)),
-        opacity: 1,
-        line: { color: colour("ink"), width: own.map((point) => (point.best ? 2 : 0)) },
-      },
-    };
-  });
-  const xaxis = logAxis(points.map((point) => point.latency_ns), formatTime, "latency");
-  const yaxis = logAxis(points.map((point) => point[key]), format, title, unit);
-  plot(target, traces, { height: 400, margin: { l: 70, r: 12, t: 12, b: 44 }, xaxis, yaxis, hovermode: "closest" }, { doubleClick: "reset" });
-  if (target.dataset.listening) return;
-  target.dataset.listening = "true";
-  target.on("plotly_unhover", hideTip);
-  target.on("plotly_hover", ({ points: [{ customdata: point }], event }) => {
-    const batch = DATA.batch ? `, ${DATA.batch} ${point.batch}` : "";
-    const figures = `${formatTime(point.latency_ns)}, ${formatCount(point.samples_per_second)} ${DATA.unit}, ${formatBytes(point.peak_bytes)}`;
-    showTip(event, point.device + batch, figures, point.standing[0]);
-  });
+  const [width, height] = [target.clientWidth - MARGIN.l - MARGIN.r, PLOT_PX - MARGIN.t - MARGIN.b];
+  const xaxis = logAxis(points.map((point) => point.latency_ns), { title: "latency", format: formatTime, mostTicks: width / 56 });
+  const yaxis = logAxis(points.map((point) => point[key]), { ...axis, mostTicks: height / 30 });
+  const along = ({ range: [low, high] }, value) => (Math.log10(value) - low) / (high - low);
+  const labels = labelled(points, (point) => [width * along(xaxis, point.latency_ns), height * along(yaxis, point[key])]);
+  const traces = [...Map.groupBy(points, lineOf).values()].map((line) => traceOf(line, key, labels));
+  plotPoints(target, traces, { height: PLOT_PX, margin: MARGIN, xaxis, yaxis }, (point) => [
+    nameOf(point),
+    `${formatTime(point.latency_ns)}, ${formatRate(point.samples_per_second)}, ${formatBytes(point.peak_bytes)}`,
+    point.standing[0],
+  ]);
 }
 
 function drawPlots() {
-  drawPlot($("rate-plot"), "samples_per_second", formatCount, DATA.unit);
-  drawPlot($("memory-plot"), "peak_bytes", formatBytes, "peak memory", 1024);
+  drawPlot($("rate-plot"), "samples_per_second", { title: DATA.unit, format: formatCount });
+  drawPlot($("memory-plot"), "peak_bytes", { title: "peak memory", format: formatBytes, step: BYTE_UNITS.step });
 }
 
 function listRows() {
-  const points = shown().filter((point) => point.best || !$("only-best").checked);
-  const rows = points.slice(0, MOST_ROWS).map(({ cells: [device, ...cells], standing: [words, tone], error }) =>
+  const points = shownPoints().filter((point) => point.best || !$("only-best").checked).slice(0, MOST_ROWS);
+  const rows = points.map(({ cells: [device, ...cells], standing: [words, tone], error }) =>
     element(
       "tr", {},
       element("th", { scope: "row" }, device),
@@ -76,14 +94,13 @@ function listRows() {
     ),
   );
   $("rows").replaceChildren(...rows);
-  $("more").textContent = points.length > MOST_ROWS ? `The CSV and JSON have all ${formatWhole(points.length)} rows.` : "";
+  $("row-count").textContent = points.length < DATA.points.length ? `${formatWhole(points.length)} of ${formatWhole(DATA.points.length)}` : "";
 }
 
-for (const task of TASKS) $("task").append(element("option", {}, task));
-$("task-label").hidden = !TASKS[0];
-$("devices").replaceChildren(...DEVICES.slice(0, 3 * COLOURS).map((device) => legendKey(colourName(device), shortened(device, 32))));
-$("task").addEventListener("change", drawPlots);
-for (const control of ["task", "only-best"]) $(control).addEventListener("change", listRows);
+if (ALONG) $("along").textContent = `A line follows ${ALONG.name}, which is the number at each point.`;
+for (const draw of [showLeaders, drawPlots, listRows]) {
+  draw();
+  when("filter", draw);
+}
 when("theme resize", drawPlots);
-drawPlots();
-listRows();
+$("only-best").addEventListener("change", listRows);

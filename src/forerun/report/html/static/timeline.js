@@ -1,22 +1,31 @@
 // The timeline's axes, and how the mouse and the keys zoom and select in it.
 
-const BAND_LABELS = BANDS.map((band) => shortened(band.run.places[band.place].replace(" -> ", " → "), 26));
+const LETTER_PX = 6.2;
 const RIGHT_PX = 12;
 const AXIS_PX = 24;
 const REACH_PX = 3;
 const ZOOM_STEP = 2;
 
+function bandLabels() {
+  const letters = Math.max(9, Math.min(Math.floor($("tracks").clientWidth / 4 / LETTER_PX), 26));
+  return BANDS.map((band) => shortened(band.run.places[band.place].replace(" -> ", " → "), letters));
+}
+
 /** The memory plot has the same margins, so that its times line up. */
 function timeMargins() {
-  const longest = Math.max(...BAND_LABELS.map((label) => label.length));
-  const left = Math.max(66, Math.min(12 + 6.4 * longest, $("tracks").clientWidth / 4));
-  return { l: Math.round(left), r: RIGHT_PX, t: 0, b: AXIS_PX, autoexpand: false };
+  const longest = Math.max(...bandLabels().map((label) => label.length));
+  return { l: Math.round(Math.max(66, 12 + LETTER_PX * longest)), r: RIGHT_PX, t: 0, b: AXIS_PX, autoexpand: false };
 }
 
 const TIME_UNIT = unitFor(LONGEST_NS, TIME_UNITS);
-const timeAxis = () =>
-  plotAxis({ range: [view.from / TIME_UNIT.size, view.to / TIME_UNIT.size], ticksuffix: ` ${TIME_UNIT.name}`, tickangle: 0, nticks: 9 });
 const barsWidth = () => Math.max($("tracks").clientWidth - timeMargins().l - RIGHT_PX, 100);
+const timeAxis = () =>
+  plotAxis({
+    range: [view.from / TIME_UNIT.size, view.to / TIME_UNIT.size],
+    ticksuffix: ` ${TIME_UNIT.name}`,
+    tickangle: 0,
+    nticks: Math.round(Math.min(2 + barsWidth() / 110, 9)),
+  });
 const timeAt = ({ clientX }) =>
   view.from + ((clientX - $("bars").getBoundingClientRect().left) / barsWidth()) * (view.to - view.from);
 
@@ -68,7 +77,7 @@ function drawTimeAxes() {
     fixedrange: true,
     showgrid: false,
     tickvals: BANDS.map((band) => band.top + band.height / 2),
-    ticktext: BAND_LABELS.map(plotText),
+    ticktext: bandLabels().map(plotText),
     tickfont: { color: colour("soft") },
   });
   const xaxis = { ...timeAxis(), showgrid: false, showline: true, ticks: "outside", ticklen: 3, tickcolor: colour("line") };

@@ -1,0 +1,56 @@
+"""Which rendering each kind of result gets. The pages are imported late, since text needs no templates."""
+
+from typing import Any
+
+from rich.console import RenderableType
+
+from forerun.estimate.comparison import Comparison
+from forerun.estimate.diff import Diff
+from forerun.estimate.prediction import Prediction
+from forerun.estimate.sweep import Sweep
+from forerun.report import wording
+from forerun.report.comparison import comparison_summary
+from forerun.report.diffs import diff_summary
+from forerun.report.summary import summary
+from forerun.report.sweeps import sweep_summary
+from forerun.report.terminal import plain_text, table
+
+_MOST_NODES_IN_A_NOTEBOOK = 100_000
+_MOST_WARNINGS = 20
+
+
+def text(result: Any) -> str:
+    """With the warnings, which a command gives on standard error."""
+    warnings = [("warning", warning) for warning in result.warnings[:_MOST_WARNINGS]]
+    return plain_text(*_summary(result), table((), warnings))
+
+
+def _summary(result: Any) -> list[RenderableType]:
+    match result:
+        case Prediction():
+            return summary(result, wording.target(result.devices))
+        case Comparison():
+            return comparison_summary(result)
+        case Diff():
+            return diff_summary(result)
+        case Sweep():
+            return sweep_summary(result)
+    from forerun.report.plans import plan_summary
+
+    return plan_summary(result, wording.target(result.devices), None)
+
+
+def page(result: Any) -> str:
+    from forerun.report.html.report import report
+    from forerun.report.html.sweep import sweep_report
+
+    return sweep_report(result) if isinstance(result, Sweep) else report(result)
+
+
+def notebook_page(result: Any) -> str | None:
+    """None, so that the notebook falls back on text, for a result that would bloat its file."""
+    from forerun.report.html.page import framed
+    from forerun.report.html.report import node_count
+
+    is_small = isinstance(result, Sweep) or node_count(result) <= _MOST_NODES_IN_A_NOTEBOOK
+    return framed(page(result)) if is_small else None
