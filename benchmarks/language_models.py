@@ -8,7 +8,6 @@ speed       a 70B model from the command line: the first time, and from the cach
 Exits with 1 if a count differs, a peak is off by more than 10%, or a time or memory target is missed.
 """
 
-import argparse
 import json
 import os
 import subprocess
@@ -94,6 +93,7 @@ def really(workload):
 
     model = workload.model
     module, step = real_step(model.configuration, model.setting(workload.bindings))
+    module.requires_grad_(workload.bindings.mode == "train")  # the counter trips over views of weights
     step()  # the optimizer makes its state in the first step
 
     def attention(query, key, value, *_, **__):
@@ -151,8 +151,8 @@ def parameters(scratch, _):
         found = forerun.predict(source, "h100-sxm", **options)
         with torch.device("meta"):
             expected = build(configuration, "bfloat16").num_parameters()
-        good = found.parameters == expected and not found.unknown_ops
-        yield {"instance": name, "forerun": found.parameters, "transformers": expected, "good": good}
+        met = found.parameters == expected and not found.unknown_ops
+        yield {"instance": name, "forerun": found.parameters, "transformers": expected, "met": met}
 
 
 def real(scratch, _):
@@ -173,7 +173,7 @@ def real(scratch, _):
                     "peak_ratio": round(ratio, 3),
                 }
                 equal = all(len(set(result[key])) == 1 for key in ("cache_bytes", "matrix_flops"))
-                yield result | {"good": equal and abs(ratio - 1) <= 0.1}
+                yield result | {"met": equal and abs(ratio - 1) <= 0.1}
 
 
 def onnx(_, zoo):
@@ -191,8 +191,8 @@ def onnx(_, zoo):
         )
         ours = forerun.predict(exported._Positional(architecture).eval(), "l4", example_inputs=inputs)
         theirs = forerun.predict(entry.path, "l4", shapes=shapes, costs="roofline")
-        good = ours.matrix_flops == theirs.matrix_flops and not ours.unknown_ops
-        yield {"instance": entry.name, "torch": ours.matrix_flops, "onnx": theirs.matrix_flops, "good": good}
+        met = ours.matrix_flops == theirs.matrix_flops and not ours.unknown_ops
+        yield {"instance": entry.name, "torch": ours.matrix_flops, "onnx": theirs.matrix_flops, "met": met}
 
 
 def speed(scratch, _):
@@ -228,30 +228,27 @@ def speed(scratch, _):
             _, status, usage = os.wait4(child.pid, 0)
             runs.append((time.perf_counter() - started, usage.ru_maxrss >> 10, status))
         seconds, mebibytes, status = sorted(runs)[len(runs) // 2]
-        good = not status and seconds < (30 if name.startswith("first") else 2) and mebibytes < 2048
-        yield {"instance": name, "seconds": round(seconds, 2), "peak_mib": mebibytes, "good": good}
+        met = not status and seconds < (30 if name.startswith("first") else 2) and mebibytes < 2048
+        yield {"instance": name, "seconds": round(seconds, 2), "peak_mib": mebibytes, "met": met}
 
 
 def main():
+    from rows import benchmark_parser, print_rows
+
     # Speed comes first, while this process is small: a child starts with its parent's peak memory.
     parts = {part.__name__: part for part in (speed, parameters, real, onnx)}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = benchmark_parser(__doc__)
     parser.add_argument("zoo", nargs="?", type=Path, metavar="DATA_DIR", help="as built by zoo.py")
     parser.add_argument("--only", choices=parts, action="append")
-    parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    good = True
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["FORERUN_HOME"] = str(Path(scratch) / "home")
-        for name in arguments.only or parts:
-            for result in parts[name](Path(scratch), arguments.zoo):
-                good &= result["good"]
-                figures = "  ".join(f"{key} {value}" for key, value in list(result.items())[1:-1])
-                line = f"{name:11}{result['instance']:40}{figures}{'' if result['good'] else '  MISSED'}"
-                print(json.dumps({"part": name} | result) if arguments.json else line, flush=True)
-    return int(not good)
+        rows = (
+            {"part": name} | row
+            for name in arguments.only or parts
+            for row in parts[name](Path(scratch), arguments.zoo)
+        )
+        return print_rows(rows, arguments.json)
 
 
 if __name__ == "__main__":

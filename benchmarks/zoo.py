@@ -4,7 +4,6 @@ Exits with 1 if a model does not load, a shape is wrong, or one that does not de
 A folder that holds other models than the zoo's is checked as it is; models/folder.py gives the layout.
 """
 
-import argparse
 import contextlib
 import io
 import json
@@ -16,6 +15,7 @@ import onnx
 from models import Entry, Size, build, entries
 from models.build import RECIPES
 from models.truth import real_shapes, sized_by_data
+from rows import benchmark_parser
 
 import forerun
 from forerun.errors import InputError, some_of
@@ -140,9 +140,8 @@ def _line(result: Result) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = benchmark_parser(__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=Path("zoo"), metavar="DATA_DIR")
-    parser.add_argument("--json", action="store_true", help="one object per model and size")
     parser.add_argument("--only", default="*", metavar="PATTERN", help="models to take, such as 'bert*'")
     parser.add_argument("--build-only", action="store_true", help="build, and check nothing")
     options = parser.parse_args()

@@ -182,3 +182,32 @@ def test_a_write_in_place_waits_for_earlier_reads_through_any_view():
 @pytest.mark.filterwarnings("error")
 def test_the_warnings_of_an_export_are_not_passed_on():
     assert predicted(nn.GRU(4, 6), (5, 2, 4)).warnings == []
+
+
+def test_a_program_with_effect_tokens_is_read():
+    exported = torch.export.export(Function(lambda x: torch.linalg.inv(x) @ x), (torch.eye(4),))
+    decomposed = exported.run_decompositions()
+    assert "with_effects" in str(decomposed.graph)
+    found = forerun.predict(decomposed, "l4", costs="roofline")
+    assert (found.matrix_flops, found.flops, found.inaccurate) == (128, 256, False)
+
+
+def test_an_inverse_short_time_transform_counts_as_the_way_there():
+    assert op_of("istft", [(2, 33, 10)], (2, 144), n_fft=64).work.flops == 20 * 5 * 64 * 6
+
+
+def test_a_narrow_weight_on_the_left_is_multiplied_in_the_type_of_the_result():
+    weight, x, scales, y = map(
+        forerun.TensorSpec, [(8, 4), (4, 2), (8, 1), (8, 2)], ["int4", *["float16"] * 3]
+    )
+    op = forerun.Op(
+        "mm", (weight, x, scales), (y,), domain="aten", attributes={"operands": ("self", "mat2", "scales")}
+    )
+    assert with_work(op).work.dtype == "float16"
+
+
+def test_work_on_a_weight_is_not_folded_even_after_an_op_that_does_nothing():
+    model = Function(
+        lambda layer, x: x + functional.dropout(layer.weight, 0.0).exp(), layer=nn.Linear(64, 64)
+    )
+    assert {node.op: node.end_ns > node.start_ns for node in predicted(model, (64, 64)).nodes}["exp"]

@@ -13,6 +13,8 @@ from benchmarks.language_models import LLAMA_70B, SMALL, options_for, really, sa
 from forerun.estimate.largest import largest_fitting
 from forerun.files import home
 from forerun.formats import hf
+from forerun.formats.hf.setting import settle
+from forerun.graph.workload import Bindings
 
 pytest.importorskip("torch")
 pytest.importorskip("transformers")
@@ -25,7 +27,7 @@ def small(tmp_path_factory):
     return {name: saved(configuration, folder / name) for name, configuration in SMALL.items()}
 
 
-def predicted(source, on="l4", *, mode=None, engine=None, dtype=None, **dims):
+def predicted(source, /, on="l4", *, mode=None, engine=None, dtype=None, **dims):
     return forerun.predict(source, on, costs="roofline", mode=mode, engine=engine, dtype=dtype, dims=dims)
 
 
@@ -309,3 +311,31 @@ def test_there_are_no_shapes_to_learn(small):
     options = {"on": "2xl4", "dims": {"batch": 1, "seq": 9}}
     learnt = forerun.predict(small["llama"], static_shapes=False, **options)
     assert learnt.to_dict() == forerun.predict(small["llama"], **options).to_dict()
+
+
+def test_sizes_that_come_from_defaults_are_named(small, tmp_path):
+    assert predicted(small["bert"], batch=1, seq=4).warnings == []
+    misspelt = {key.replace("hidden_layers", "layers"): size for key, size in SMALL["bert"].items()}
+    (warning,) = predicted(saved(misspelt, tmp_path), dtype="float16", batch=1, seq=4).warnings
+    assert warning.endswith("defaults of transformers: num_hidden_layers 12")
+
+
+def test_an_infinite_number_is_read_as_transformers_writes_it():
+    from forerun.formats.hf.architecture import build
+
+    limit = {"time_step_limit": [0.0, {"__float__": "Infinity"}]}
+    sizes = {"hidden_size": 8, "num_heads": 2, "head_dim": 8, "n_groups": 1, "num_hidden_layers": 1}
+    assert build({"model_type": "mamba2", **sizes, **limit}, "float32").config.time_step_limit[1] > 1e300
+
+
+def test_a_decoder_starts_from_one_token_after_its_encoder(small):
+    assert predicted(small["t5"], batch=1, source=30).language_model.dims["seq"] == 1
+    assert "source alone" in predicted(small["t5"], batch=1, source=30, seq=30).warnings[0]
+    with pytest.raises(forerun.InputError, match="add --dim source=N"):
+        predicted(small["t5"], batch=1)
+
+
+def test_decoding_many_tokens_at_once_is_pointed_out(small):
+    model = hf.read(small["llama"][3:])
+    bindings = Bindings({"batch": 1, "seq": 512, "context": 9}, mode="decode")
+    assert "512 new tokens at once" in settle(model.name, model.facts, bindings)[1][0]

@@ -1,11 +1,11 @@
 """What the work rules of all formats share, so that a model counts the same in each."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from math import prod
 
 from forerun.graph.op import Op
 from forerun.graph.tensor import BITS, TensorSpec
-from forerun.graph.work import SOFTMAX_FLOPS, Copy, Elementwise, Fused, Reduction, Work
+from forerun.graph.work import SOFTMAX_FLOPS, Copy, Elementwise, Fused, Reduction, Transpose, Work
 
 GELU_FLOPS = 5  # scale, erf, add, and two multiplications
 TANH_GELU_FLOPS = 8  # cube, scale, add, scale, tanh, add, and two multiplications
@@ -16,6 +16,14 @@ STANDARDISE_FLOPS = 2 + RMS_FLOPS  # the mean is taken and subtracted first
 AFFINE_FLOPS = 2  # scale, shift
 BILINEAR_FLOPS = 8  # four taps
 _FFT_FLOPS = 5  # per point and level of a radix-2 transform
+DROPOUT_FLOPS = 3  # draw, compare, scale
+CELLS = {"rnn": (1, 1), "gru": (3, 8), "lstm": (4, 9)}
+"""Of a recurrent cell: its gates, and the activations and gating steps of one hidden unit."""
+
+
+def by_op(ops_by_flops: Mapping[int, str]) -> dict[str, int]:
+    """From lists of op types, which are parted by white space."""
+    return {op_type: flops for flops, op_types in ops_by_flops.items() for op_type in op_types.split()}
 
 
 def product_dtype(operand: TensorSpec) -> str:
@@ -47,6 +55,14 @@ def from_axis(spec: TensorSpec, axis: int) -> tuple[int, int]:
 
 def channels_and_grid(spec: TensorSpec, channels_last: bool) -> tuple[int, tuple[int, ...]]:
     return (spec.dims[-1], spec.dims[1:-1]) if channels_last else (spec.dims[1], spec.dims[2:])
+
+
+def transposing(x: TensorSpec, order: Iterable[int]) -> Work:
+    """Moving only axes of extent 1 keeps the order of the elements, and is a plain copy."""
+    if not x.known:
+        return Transpose()
+    long_axes = [axis % len(x.dims) for axis in order if x.dims[axis] != 1]
+    return Copy() if long_axes == sorted(long_axes) else Transpose()
 
 
 def interpolation(op: Op, taps: int, samples: int) -> Work:

@@ -15,6 +15,7 @@ from forerun.errors import InputError, suggest
 from forerun.formats.hf.setting import FLOATS, IMAGE_DIMS, Facts, Setting
 
 _USUAL_IMAGE = 224
+_SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
 _MAIN_INPUTS = ("input_ids", "pixel_values", "input_features", "input_values")
 
 Maker = Callable[[str, tuple[Any, ...], Any], Any]
@@ -103,6 +104,17 @@ def _vision(model: Any) -> Any:
     return getattr(model.config, "vision_config", None) or getattr(model.config, "encoder", model.config)
 
 
+def _default_sizes(config: Any, stated: Mapping[str, Any]) -> list[str]:
+    """A misspelt key would pass unseen. Sizes in nested configurations are often left out on purpose."""
+    defaults = []
+    for usual in _SIZES:
+        key = config.attribute_map.get(usual, usual)
+        value = vars(config).get(key)
+        if value and stated.keys().isdisjoint((usual, key)) and value == getattr(type(config), key, None):
+            defaults.append(f"{key} {value}")
+    return defaults
+
+
 def facts_of(model: Any, configuration: Mapping[str, Any]) -> Facts:
     inputs, text = _inputs(model), model.config.get_text_config(decoder=True)
     tokens = [name for name in inputs if name.endswith(("input_ids", "input_values"))]
@@ -120,8 +132,8 @@ def facts_of(model: Any, configuration: Mapping[str, Any]) -> Facts:
     if limit and (skipped := getattr(positions, "padding_idx", None)) is not None:
         limit -= skipped + 1
     warnings, notes = [], []
-    if configuration.get("quantization_config"):
-        warnings.append(f"the checkpoint is quantised, but is predicted in {dtype}; try --dtype int8 or int4")
+    if defaults := _default_sizes(model.config, configuration):
+        warnings.append(f"config.json leaves sizes to the defaults of transformers: {', '.join(defaults)}")
     if generates and hasattr(model.config, "vision_config") and "pixel_values" not in inputs:
         notes.append("the input is text alone; the weights for pictures are held in memory, and idle")
     return Facts(
@@ -132,6 +144,7 @@ def facts_of(model: Any, configuration: Mapping[str, Any]) -> Facts:
         dims=(*dims, *(IMAGE_DIMS if image else ())),
         image=image,
         context_limit=limit if tokens and isinstance(limit, int) and limit > 0 else None,
+        is_quantised=bool(configuration.get("quantization_config")),
         warnings=warnings,
         notes=notes,
     )

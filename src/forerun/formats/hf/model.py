@@ -24,9 +24,9 @@ _NOTES = {
     "serving": "serving: attention, norms and activations are fused, the cache is written in place and holds "
     "just these tokens, and only the last token gets logits",
     "train": "the optimizer is fused AdamW, with two moments in the weights' type; nothing is recomputed",
-    "int8": "int8 weights have a scale for each row; products, cache, embeddings and the head are in {}",
+    "int8": "int8 weights have a scale for each row; products, cache, embeddings and the head are in float16",
     "int4": f"int4 weights have a scale for each {SCALE_GROUPS['int4']}; products, cache, embeddings and "
-    "head are in {}",
+    "head are in float16",
     "experts": "tokens are taken to spread evenly over the experts; all are held, and those in use are read",
 }
 
@@ -80,7 +80,7 @@ class HfModel:
             notes=(
                 f"traced as {self.facts.architecture}, for inputs without padding",
                 *self.facts.notes,
-                *(_NOTES[topic].format(setting.compute_dtype) for topic in topics if topic in _NOTES),
+                *(_NOTES[topic] for topic in topics if topic in _NOTES),
             ),
             model=self,
             bindings=replace(bindings, mode=setting.mode, engine=setting.engine),

@@ -1,6 +1,6 @@
 """What a model can be asked, and what it was asked: mode, engine, element type and dimensions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from forerun.errors import InputError, UnknownNameError, suggest
@@ -37,6 +37,7 @@ class Facts(NamedTuple):
     image: Sequence[int]
     """The usual height and width, if it takes pictures."""
     context_limit: int | None
+    is_quantised: bool
     warnings: Sequence[str]
     notes: Sequence[str]
 
@@ -98,16 +99,25 @@ def settle(name: str, facts: Facts, bindings: Bindings) -> tuple[Setting, list[s
         )
     if mode == "train" and (engine != "eager" or dtype not in FLOATS):
         raise InputError("--mode train needs --engine eager, and a --dtype of float32, bfloat16 or float16")
-    compute_dtype = dtype if dtype in FLOATS else "bfloat16" if facts.dtype == "bfloat16" else "float16"
+    compute_dtype = dtype if dtype in FLOATS else "float16"  # every GPU has it, and narrow kernels use it
     dims, warnings = _dims(name, facts, mode, bindings.dims)
-    tokens = dims.get("seq", 0) + dims.get("context", 0)
+    warnings += _doubts(name, facts, mode, dims)
+    if facts.is_quantised and not bindings.dtype:
+        warnings.append(f"the checkpoint is quantised, but is predicted in {dtype}; try --dtype int8 or int4")
+    return Setting(mode, engine, dtype, compute_dtype, dims), [*facts.warnings, *warnings]
+
+
+def _doubts(name: str, facts: Facts, mode: str, dims: Mapping[str, int]) -> Iterator[str]:
+    """Sizes that can be predicted, but are seldom what was meant."""
+    new = dims.get("seq", 0)
+    tokens = new + dims.get("context", 0)
     if facts.context_limit and tokens > facts.context_limit:
-        warnings.append(
-            f"{tokens:,} tokens are more than the {facts.context_limit:,} that {name} is made for"
-        )
-    if not bindings.dtype:
-        warnings += facts.warnings
-    return Setting(mode, engine, dtype, compute_dtype, dims), warnings
+        yield f"{tokens:,} tokens are more than the {facts.context_limit:,} that {name} is made for"
+    if new > 1 and mode == "decode":
+        yield f"each step takes {new:,} new tokens at once; ordinary generation has seq 1, and grows context"
+    if new > 1 and mode == "prefill" and facts.has_encoder and facts.generates:
+        remedy = "give source alone" if "source" in dims else "leave out seq"
+        yield f"the decoder takes {new:,} tokens at once; for the start of generation, {remedy}"
 
 
 def _dims(name: str, facts: Facts, mode: str, given: Mapping[str, int]) -> tuple[dict[str, int], list[str]]:
@@ -118,9 +128,11 @@ def _dims(name: str, facts: Facts, mode: str, given: Mapping[str, int]) -> tuple
             raise InputError(f"{flag('dim', dim, size)} must be at least 1")
     if mode == "train" and given.get("context"):
         raise InputError("a training step has no cache, so it takes no context; its length is seq")
-    length, meaning = (
-        ("context", "tokens in the cache") if mode == "decode" else ("seq", "length of the input")
-    )
+    length, meaning = "seq", "length of the input"
+    if mode == "decode":
+        length, meaning = "context", "tokens in the cache"
+    elif mode == "prefill" and facts.has_encoder and facts.generates and "seq" not in given:
+        length = "source"  # the decoder starts from one token
     if length in facts.dims and length not in given:
         raise InputError(f"{mode} of {name} needs the {meaning}; add {flag('dim', length, 'N')}")
     assumed = {"batch": 1, "source": given.get(length, 1)}

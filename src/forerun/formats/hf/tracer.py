@@ -54,7 +54,9 @@ class Tracer:
         fixed = {name: size for name, size in symbols.items() if size == 1 or name in IMAGE_DIMS}
         hints = {name: size for name, size in symbols.items() if name not in fixed}
         later = {"seq": fixed.pop("seq", 1)} if "seq" not in hints else {}
-        remedy = "export it with torch.export, and predict the .pt2 file"
+        remedy = (
+            "if transformers can run this configuration, export it with torch.export and predict the .pt2"
+        )
         failure = f"{self._name} ({self.facts.architecture}) does not trace at these sizes (CAUSE); {remedy}"
         traced = []
         try:

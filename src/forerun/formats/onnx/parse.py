@@ -14,7 +14,7 @@ from forerun.errors import InputError, suggest
 from forerun.formats.onnx.attributes import constant_value, plain_attributes
 from forerun.formats.onnx.functions import Functions
 from forerun.formats.onnx.outline import Body, Names, Outline, Step
-from forerun.formats.onnx.shapes.contrib import BLOCKED
+from forerun.formats.onnx.rules.common import BLOCKED
 from forerun.formats.onnx.tensors import Declared, Stored, declared, stored, text
 from forerun.graph.graph import cycle_error
 from forerun.graph.op import ONNX_DOMAIN

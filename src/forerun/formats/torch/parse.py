@@ -82,6 +82,8 @@ def _program(document: Any) -> Program:
             if path in graph["tensor_values"]:  # a node has that name
                 reader.renamed[name] = name
             sources.append(Source(reader.renamed[name], _STORED[kind], reader.meta(name)))
+        elif kind == "token":
+            sources.append(Source(spec["arg"]["name"], "buffer", reader.meta(spec["arg"]["name"])))
         elif kind == "user_input":
             sources += [Source(name, "input", reader.meta(name)) for name in _tensors(spec["arg"])]
     body = reader.body()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from forerun.formats.torch.ops import OpMaker
 from forerun.formats.torch.outline import ATEN, DONE, Meta, Role, Signature
+from forerun.formats.torch.rules import may_view
 from forerun.graph.graph import Graph
 from forerun.graph.op import Op
 from forerun.graph.work import Constant, Free, Input, Weight, Work
@@ -47,7 +48,7 @@ def _stored(key: Stored, maker: OpMaker) -> Op:
 
 def _applied(key: Applied, maker: OpMaker) -> Op:
     op = maker.op(key.signature, frozenset(key.constant_inputs))
-    views_weight = isinstance(op.work, Free) and 0 in key.constant_inputs
+    views_weight = may_view(key.signature) and isinstance(op.work, Free) and 0 in key.constant_inputs
     if key.reads_stored and not views_weight:
         op = replace(op, stateful=True)
     if key.writes_stored:

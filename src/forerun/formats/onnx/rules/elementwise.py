@@ -2,9 +2,11 @@
 
 from forerun.formats.counting import (
     DEQUANTIZE_FLOPS,
+    DROPOUT_FLOPS,
     GELU_FLOPS,
     QUANTIZE_FLOPS,
     TANH_GELU_FLOPS,
+    by_op,
     bytes_touching,
 )
 from forerun.formats.onnx.rules.common import MICROSOFT, given, known_integer
@@ -14,14 +16,8 @@ from forerun.graph.work import Elementwise, View, Work
 
 ROTARY_FLOPS = 3  # two multiplications and an addition
 DYNAMIC_QUANTIZE_FLOPS = 2 + QUANTIZE_FLOPS  # the least and the greatest come first
-DROPOUT_FLOPS = 3  # draw, compare, scale
 
-
-def _by_op(ops_by_flops: dict[int, str]) -> dict[str, int]:
-    return {op_type: flops for flops, op_types in ops_by_flops.items() for op_type in op_types.split()}
-
-
-_STANDARD = _by_op(
+_STANDARD = by_op(
     {
         1: """Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr
             BitwiseXor Ceil Cos Cosh Div Equal Erf Exp Expm1 Floor Greater GreaterOrEqual IsInf IsNaN Less
@@ -41,7 +37,7 @@ _STANDARD = _by_op(
     "DynamicQuantizeLinear": DYNAMIC_QUANTIZE_FLOPS,
 }
 _REQUANTIZE_FLOPS = DEQUANTIZE_FLOPS + QUANTIZE_FLOPS
-_MICROSOFT = _by_op(
+_MICROSOFT = by_op(
     {
         1: "MurmurHash3 Range QLinearLeakyRelu QLinearSigmoid QLinearWhere",
         2: "BiasAdd",

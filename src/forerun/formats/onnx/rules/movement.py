@@ -1,6 +1,6 @@
 """Ops that do no arithmetic: views, copies, slices and look-ups."""
 
-from forerun.formats.counting import DEQUANTIZE_FLOPS, bytes_touching
+from forerun.formats.counting import DEQUANTIZE_FLOPS, bytes_touching, transposing
 from forerun.formats.onnx.rules.common import BLOCKED, MICROSOFT, given
 from forerun.graph.op import Op
 from forerun.graph.registry import work_rule
@@ -46,12 +46,7 @@ def fill(op: Op) -> Work:
 
 @work_rule("Transpose")
 def transpose(op: Op) -> Work:
-    """Moving only axes of extent 1 keeps the order of the elements, and is a plain copy."""
-    x = op.input(0)
-    if not x.known:
-        return Transpose()
-    long_axes = [axis for axis in op.attribute("perm") or range(len(x.dims))[::-1] if x.dims[axis] != 1]
-    return Copy() if long_axes == sorted(long_axes) else Transpose()
+    return transposing(op.input(0), op.attribute("perm") or reversed(range(len(op.input(0).dims))))
 
 
 @work_rule("DepthToSpace", "SpaceToDepth")

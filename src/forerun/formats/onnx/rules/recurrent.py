@@ -1,13 +1,10 @@
 """Recurrent layers."""
 
-from forerun.formats.counting import from_axis
+from forerun.formats.counting import CELLS, from_axis
 from forerun.formats.onnx.rules.common import MICROSOFT, given
 from forerun.graph.op import Op
 from forerun.graph.registry import work_rule
 from forerun.graph.work import MatrixProduct, Recurrent, Work
-
-# Gates, and the activations and gating steps of one hidden unit.
-_CELLS = {"RNN": (1, 1), "GRU": (3, 8), "LSTM": (4, 9), "DynamicQuantizeLSTM": (4, 9)}
 
 
 @work_rule("RNN", "GRU", "LSTM")
@@ -20,7 +17,7 @@ def recurrent(op: Op) -> Work:
         steps, batch = batch, steps
     recurrence = op.input(2).dims  # [directions, gates × hidden, hidden], transposed if quantised
     directions, hidden = recurrence[0], recurrence[1 if quantized else 2]
-    gates, cell_flops = _CELLS[op.type]
+    gates, cell_flops = CELLS[op.type.removeprefix("DynamicQuantize").lower()]
     extra = directions * steps * batch * hidden * (cell_flops + gates * given(op, 3))
     dtype = "int8" if quantized else x.dtype
     return Recurrent(steps, batch, input_size, hidden, gates, directions, dtype=dtype, extra_flops=extra)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from forerun.formats.onnx.shapes.contrib import MICROSOFT
+from forerun.formats.onnx.rules.common import MICROSOFT
 from forerun.formats.onnx.shapes.corrections import Specs, product, shape_of
 from forerun.graph.op import Op
 from forerun.graph.registry import shape_rule

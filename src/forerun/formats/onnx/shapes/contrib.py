@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from forerun.formats.onnx.rules.common import BLOCKED, MICROSOFT
 from forerun.formats.onnx.shapes import corrections
 from forerun.formats.onnx.shapes.corrections import Specs, shape_of
 from forerun.formats.onnx.shapes.standard import NEWEST_OPSET, infer, infer_as
@@ -9,9 +10,6 @@ from forerun.formats.onnx.tensors import dtype_name
 from forerun.graph.op import ONNX_DOMAIN, Op
 from forerun.graph.registry import shape_rule
 from forerun.graph.tensor import TensorSpec
-
-MICROSOFT = "com.microsoft"
-BLOCKED = "com.microsoft.nchwc"
 
 _KEEP_SHAPE = (
     "BiasAdd BiasGelu BiasSoftmax FastGelu GatedAdd GatedRMSNorm Gelu GroupNorm Inverse MRotaryEmbedding MoE "

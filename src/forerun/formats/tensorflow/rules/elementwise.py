@@ -6,6 +6,7 @@ from forerun.formats.counting import (
     GELU_FLOPS,
     QUANTIZE_FLOPS,
     TANH_GELU_FLOPS,
+    by_op,
     interpolation,
 )
 from forerun.formats.tensorflow.rules.common import work
@@ -26,7 +27,7 @@ _FAKE_QUANTISERS = """QuantizeAndDequantizeV2 QuantizeAndDequantizeV3 QuantizeAn
     FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel
     FakeQuantWithMinMaxArgsGradient FakeQuantWithMinMaxVarsGradient
     FakeQuantWithMinMaxVarsPerChannelGradient"""
-_FLOPS = {op_type: flops for flops, op_types in _BY_FLOPS.items() for op_type in op_types.split()}
+_FLOPS = by_op(_BY_FLOPS)
 _FLOPS |= dict.fromkeys(_FAKE_QUANTISERS.split(), QUANTIZE_FLOPS + DEQUANTIZE_FLOPS)
 _FLOPS |= {"QuantizeV2": QUANTIZE_FLOPS, "Dequantize": DEQUANTIZE_FLOPS}
 _FLOPS |= {"BatchNormWithGlobalNormalization": AFFINE_FLOPS}

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from forerun.formats.counting import channels_and_grid, product_dtype
+from forerun.formats.counting import CELLS, channels_and_grid, product_dtype
 from forerun.formats.einsum import einsum_work
 from forerun.formats.tensorflow.rules.common import work
 from forerun.formats.tensorflow.rules.elementwise import fused_flops
@@ -10,8 +10,6 @@ from forerun.formats.tensorflow.shapes.arithmetic import operand
 from forerun.formats.tensorflow.shapes.common import channels_first
 from forerun.graph.op import Op
 from forerun.graph.work import Convolution, Elementwise, Fused, MatrixProduct, Recurrent, Work
-
-_GATES = {"lstm": 4, "gru": 3}
 
 
 @work("MatMul SparseMatMul _FusedMatMul QuantizedMatMul BatchMatMul BatchMatMulV2 BatchMatMulV3")
@@ -77,7 +75,7 @@ def recurrent(op: Op) -> Work:
     *steps, batch, width = x.dims
     directions = 2 if op.attribute("direction") == "bidirectional" else 1
     hidden, layers = op.outputs[0].dims[-1] // directions, 1
-    gates = _GATES.get(op.attribute("rnn_mode", "gru" if "GRU" in op.type else "lstm"), 1)
+    gates, _ = CELLS.get(op.attribute("rnn_mode", "gru" if "GRU" in op.type else "lstm"), CELLS["rnn"])
     if op.type.startswith("Cudnn"):
         time_major = op.attribute("time_major", True)
         layers = op.input(1).dims[0 if time_major else 1] // directions

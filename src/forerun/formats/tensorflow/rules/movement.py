@@ -1,6 +1,6 @@
 """Ops that do no arithmetic: views, copies, slices and look-ups."""
 
-from forerun.formats.counting import bytes_touching
+from forerun.formats.counting import bytes_touching, transposing
 from forerun.formats.tensorflow import kinds
 from forerun.formats.tensorflow.rules.common import work
 from forerun.graph.op import Op
@@ -77,12 +77,7 @@ def fill(op: Op) -> Work:
 
 @work("Transpose ConjugateTranspose")
 def transpose(op: Op) -> Work:
-    """Moving only axes of extent 1 keeps the order of the elements, and is a plain copy."""
-    x = op.input(0)
-    if not x.known or 1 not in op.values:
-        return Transpose()
-    long_axes = [axis % len(x.dims) for axis in op.values[1].tolist() if x.dims[axis] != 1]
-    return Copy() if long_axes == sorted(long_axes) else Transpose()
+    return transposing(op.input(0), op.values[1].tolist()) if 1 in op.values else Transpose()
 
 
 @work("DepthToSpace SpaceToDepth SpaceToBatchND BatchToSpaceND")

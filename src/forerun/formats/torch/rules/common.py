@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from forerun.formats.counting import product_dtype
 from forerun.formats.torch.outline import ATEN
 from forerun.graph.op import Op
 from forerun.graph.registry import Rule, work_rule
@@ -19,10 +20,6 @@ def plain_type(op: Op) -> str:
     return op.type if op.type.endswith("__") else op.type.removesuffix("_")
 
 
-def by_op(ops_by_flops: dict[int, str]) -> dict[str, int]:
-    return {op_type: flops for flops, op_types in ops_by_flops.items() for op_type in op_types.split()}
-
-
 def positions(op: Op, *arguments: str) -> list[int]:
     """Of the inputs that these arguments hold."""
     return [position for position, name in enumerate(op.attribute("operands", ())) if name in arguments]
@@ -38,6 +35,7 @@ def operand(op: Op, *arguments: str) -> TensorSpec:
 
 
 def compute_dtype(op: Op, left: TensorSpec) -> str:
-    """Under autocast the inputs are still float32, and the result shows the type that is multiplied in."""
+    """Under autocast, and with narrow weights, the result shows the type that is multiplied in."""
     result = op.outputs[0].dtype
-    return result if left.dtype == "float32" and is_float(result) else left.dtype.replace("uint8", "int8")
+    converted = left.dtype == "float32" or given(op, "scales")
+    return result if converted and is_float(result) else product_dtype(left)

@@ -2,13 +2,11 @@
 
 from dataclasses import replace
 
+from forerun.formats.counting import CELLS
 from forerun.formats.torch.rules.common import compute_dtype, given, operand, positions, rule
 from forerun.graph.op import Op
 from forerun.graph.tensor import TensorSpec
 from forerun.graph.work import Convolution, Fused, Recurrent, Reduction, Work
-
-# Gates, and the activations and gating steps of one hidden unit.
-_CELLS = {"rnn": (1, 1), "gru": (3, 8), "lstm": (4, 9)}
 
 
 def _convolution(op: Op, x: TensorSpec, weight: TensorSpec, y: TensorSpec) -> Convolution:
@@ -56,7 +54,7 @@ def convolution_backward(op: Op) -> Work:
 
 def _cells(op: Op, steps: int, batch: int, weight: TensorSpec, directions: int, biased: bool) -> Recurrent:
     """`weight` is the one that meets the input: [gates × hidden, input]."""
-    gates, cell_flops = next(cell for kind, cell in _CELLS.items() if kind in op.type)
+    gates, cell_flops = next(cell for kind, cell in CELLS.items() if kind in op.type)
     hidden = weight.dims[0] // gates
     extra = directions * steps * batch * hidden * (cell_flops + gates * biased)
     dtype = compute_dtype(op, op.input(0))

@@ -5,10 +5,11 @@ from forerun.formats.counting import (
     GELU_FLOPS,
     QUANTIZE_FLOPS,
     TANH_GELU_FLOPS,
+    by_op,
     interpolation,
 )
 from forerun.formats.torch.outline import ATEN
-from forerun.formats.torch.rules.common import by_op, given, plain_type, rule
+from forerun.formats.torch.rules.common import given, plain_type, rule
 from forerun.graph.op import Op
 from forerun.graph.registry import work_rule
 from forerun.graph.work import Elementwise, Work
@@ -23,14 +24,19 @@ _FLOPS = by_op(
             masked_fill maximum minimum mul multiply ne neg negative not_equal outer ger kron pow float_power
             rad2deg reciprocal relu remainder round rsqrt rsub sgn sigmoid sign signbit sin sinh softplus
             special_erf special_expit sqrt square sub subtract tan tanh threshold threshold_backward
-            true_divide trunc where""",
+            true_divide trunc where absolute arccos arccosh arcsin arcsinh arctan arctan2 arctanh fix i0
+            isreal nextafter polygamma conj_physical gcd lcm logspace special_digamma special_erfc
+            special_erfcx special_erfinv special_exp2 special_expm1 special_gammaln special_i0 special_i0e
+            special_i1 special_i1e special_log1p special_log_ndtr special_ndtr special_ndtri special_round""",
         2: """hardtanh leaky_relu prelu _prelu_kernel relu6 silu glu log_sigmoid log_sigmoid_forward ldexp
             xlogy logit sinc rrelu addr hardtanh_backward leaky_relu_backward native_dropout_backward
-            hardsigmoid_backward hardshrink_backward softshrink_backward""",
+            hardsigmoid_backward hardshrink_backward softshrink_backward special_logit special_sinc
+            special_xlogy special_xlog1py special_entr""",
         3: """mish hardshrink softshrink nan_to_num addcmul addcdiv lerp sigmoid_backward tanh_backward
-            logit_backward glu_backward _prelu_kernel_backward""",
+            logit_backward glu_backward _prelu_kernel_backward cross linalg_cross""",
         4: """elu hardsigmoid hamming_window hann_window hypot polar logaddexp isclose elu_backward
-            softplus_backward hardswish_backward log_sigmoid_backward""",
+            logaddexp2 kaiser_window bartlett_window softplus_backward hardswish_backward
+            log_sigmoid_backward""",
         5: "celu hardswish selu",
         6: "silu_backward",
         8: "blackman_window mish_backward",
@@ -72,7 +78,7 @@ def gelu(op: Op) -> Work:
 
 
 @rule("""rand randn randint randperm rand_like randn_like randint_like uniform normal bernoulli exponential
-    random poisson""")
+    random poisson cauchy geometric log_normal binomial""")
 def draw(op: Op) -> Work:
     """One draw per element; a Bernoulli draw is also compared."""
     return Elementwise(op.outputs[0].size, 1 + ("bernoulli" in op.type), moved_bytes=op.outputs[0].bytes)
@@ -101,6 +107,12 @@ def resize(op: Op) -> Work:
     axes = sum(old != new for old, new in zip(x.dims, y.dims, strict=True))
     taps = (4 if "cubic" in op.type else 2 if "linear" in op.type else 1) ** axes
     return interpolation(op, taps, x.size if op.type.endswith("backward") else y.size)
+
+
+@rule("affine_grid_generator")
+def affine_grid(op: Op) -> Work:
+    """Each coordinate is a row of the affine matrix times a position."""
+    return Elementwise(op.outputs[0].size, 2 * op.input(0).dims[-1])
 
 
 @rule("grid_sampler grid_sampler_2d grid_sampler_3d")

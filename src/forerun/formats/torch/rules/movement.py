@@ -4,21 +4,21 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from operator import mul
 
-from forerun.formats.counting import bytes_touching
+from forerun.formats.counting import DROPOUT_FLOPS, bytes_touching
 from forerun.formats.torch.rules.common import given, operand, plain_type, positions, rule
 from forerun.graph.op import Op
-from forerun.graph.work import Copy, Elementwise, Transpose, View, Work
+from forerun.graph.registry import work_rule
+from forerun.graph.work import Copy, Elementwise, Transpose, Unknown, View, Work
 
 _VIEWS = """alias as_strided broadcast_to chunk detach diagonal expand expand_as hsplit imag lift_fresh mH mT
     movedim moveaxis narrow numpy_T permute real requires_grad resolve_conj resolve_neg select slice split
     split_with_sizes squeeze swapaxes swapdims t tensor_split transpose unbind unflatten unfold unsafe_chunk
     unsafe_split unsafe_split_with_sizes unsqueeze view view_as view_as_complex view_as_real vsplit _conj
-    conj _neg_view _reshape_alias _unsafe_view positive"""
+    conj _neg_view _reshape_alias _unsafe_view positive adjoint dsplit linalg_diagonal matrix_H"""
 _RESHAPES = "flatten ravel reshape reshape_as"
 _CASTS = "to type_as"
 _DROPOUTS = "alpha_dropout dropout feature_alpha_dropout feature_dropout"
 MAY_VIEW = frozenset(f"{_VIEWS} {_RESHAPES} {_CASTS} contiguous".split())
-DROPOUT_FLOPS = 3  # draw, compare, scale
 
 
 @rule(_VIEWS)
@@ -92,7 +92,8 @@ def clone(op: Op) -> Work:
     view_copy alias_copy detach_copy squeeze_copy unsqueeze_copy expand_copy split_copy unbind_copy
     split_with_sizes_copy slice_scatter select_scatter diagonal_scatter as_strided_scatter slice_backward
     select_backward diagonal_backward as_strided_backward max_unpool2d max_unpool3d masked_scatter
-    _pack_padded_sequence _pad_packed_sequence resize""")
+    _pack_padded_sequence _pad_packed_sequence resize fliplr flipud row_stack cartesian_prod diagflat
+    fft_fftshift fft_ifftshift pad_sequence view_as_complex_copy view_as_real_copy""")
 def copy(op: Op) -> Work:
     """All inputs are read and all outputs written."""
     return Copy()
@@ -114,6 +115,12 @@ def overwrite(op: Op) -> Work:
 def fill(op: Op) -> Work:
     """An input gives a shape or a type, and is not read."""
     return Copy(moved_bytes=op.outputs[0].bytes)
+
+
+@work_rule("with_effects", domain="higher_order")
+def in_order_of_effects(op: Op) -> Work:
+    """Its first input and output are a token. With no other result, what it wraps only checks or prints."""
+    return Copy(moved_bytes=0) if len(op.outputs) == 1 else Unknown()
 
 
 @rule("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")

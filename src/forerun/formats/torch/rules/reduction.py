@@ -2,8 +2,8 @@
 
 from math import prod
 
-from forerun.formats.counting import along_axis, bytes_touching, halvings, sorting, transforms
-from forerun.formats.torch.rules.common import by_op, given, plain_type, rule
+from forerun.formats.counting import along_axis, by_op, bytes_touching, halvings, sorting, transforms
+from forerun.formats.torch.rules.common import given, plain_type, rule
 from forerun.graph.op import Op
 from forerun.graph.tensor import TensorSpec
 from forerun.graph.work import SOFTMAX_FLOPS, Elementwise, Fused, Reduction, Work
@@ -11,11 +11,12 @@ from forerun.graph.work import SOFTMAX_FLOPS, Elementwise, Fused, Reduction, Wor
 _REDUCTIONS = by_op(
     {
         1: """sum nansum mean nanmean prod amax amin argmax argmin all any count_nonzero trace
-            _is_all_true _is_any_true""",
-        2: "aminmax norm linalg_norm linalg_vector_norm frobenius_norm",
-        3: "l1_loss mse_loss dist pairwise_distance",
-        4: "logsumexp var std var_mean std_mean kl_div",
-        5: "smooth_l1_loss huber_loss",
+            _is_all_true _is_any_true sum_to_size""",
+        2: "aminmax norm linalg_norm linalg_vector_norm frobenius_norm linalg_vecdot",
+        3: "l1_loss mse_loss dist pairwise_distance hinge_embedding_loss multi_margin_loss",
+        4: "logsumexp special_logsumexp var std var_mean std_mean kl_div poisson_nll_loss",
+        5: "smooth_l1_loss huber_loss margin_ranking_loss soft_margin_loss",
+        6: "triplet_margin_loss cosine_embedding_loss",
         8: "cosine_similarity binary_cross_entropy binary_cross_entropy_with_logits",
     }
 )
@@ -23,7 +24,8 @@ _ALONG_ROWS = by_op(
     {
         1: "cumsum cumprod cummax cummin",
         4: "logcumsumexp _softmax_backward_data _log_softmax_backward_data",
-        SOFTMAX_FLOPS: "softmax _softmax _safe_softmax log_softmax _log_softmax special_softmax",
+        SOFTMAX_FLOPS: """softmax _softmax _safe_softmax log_softmax _log_softmax special_softmax
+            special_log_softmax""",
         1 + SOFTMAX_FLOPS: "_masked_softmax",
     }
 )
@@ -68,7 +70,7 @@ def pool(op: Op) -> Work:
 
 
 @rule(" ".join(f"{kind}_pool{grid}" for kind in ("adaptive_max", "adaptive_avg") for grid in _GRIDS))
-@rule("_adaptive_avg_pool2d _adaptive_avg_pool3d")
+@rule("_adaptive_avg_pool2d _adaptive_avg_pool3d fractional_max_pool2d fractional_max_pool3d")
 def adaptive_pool(op: Op) -> Work:
     x, y = op.input(0), op.outputs[0]
     return Reduction(y.size, prod(-(-old // max(new, 1)) for old, new in zip(x.dims, y.dims, strict=True)))
@@ -96,7 +98,7 @@ def top_k(op: Op) -> Work:
     return Reduction(*_rows(op), halvings(_rows(op, op.outputs[0])[1]))
 
 
-@rule("sort argsort msort median kthvalue mode")
+@rule("sort argsort msort median nanmedian kthvalue mode")
 def sort(op: Op) -> Work:
     return sorting(*_rows(op))
 
@@ -156,6 +158,13 @@ def short_time_fourier(op: Op) -> Work:
     x, y, points = op.input(0), op.outputs[0], op.attributes["n_fft"]
     frames = prod(x.dims[:-1]) * y.dims[len(x.dims)]
     return transforms(frames, points)
+
+
+@rule("istft")
+def inverse_short_time_fourier(op: Op) -> Work:
+    """A transform per frame, which is the last axis of the input."""
+    *batch, _, frames = op.input(0).dims
+    return transforms(prod(batch) * frames, op.attributes["n_fft"])
 
 
 @rule("linalg_det linalg_inv linalg_inv_ex inverse linalg_cholesky linalg_cholesky_ex")
