@@ -68,6 +68,31 @@ def test_a_time_limit_ends_the_search_with_a_valid_plan(problem, seconds):
     assert value_of(problem, solution.placement, solution.order) == solution.value
 
 
+def chain_that_barely_fits():
+    layers = [
+        {"name": f"l{i}", "time_ns": 1000 if i < 100 else 1, "persistent_bytes": 1000, "output_bytes": 300}
+        | {"inputs": [f"l{i - 1}"][:i]}
+        for i in range(400)
+    ]
+    return program_of(layers, like_devices(4, memory=101_000))
+
+
+def fan_that_fits_in_one_order():
+    wide = [{"name": f"wide{i}", "time_ns": 1, "output_bytes": 100} for i in range(30)]
+    thin = [{"name": f"thin{i}", "time_ns": 1, "inputs": [f"wide{i}"]} for i in range(30)]
+    return program_of([*wide, *thin], like_devices(1, memory=150))
+
+
+@pytest.mark.parametrize("program", [chain_that_barely_fits, fan_that_fits_in_one_order])
+@pytest.mark.parametrize(
+    ("goal", "contiguous"), [("latency", True), ("throughput", True), ("throughput", False)]
+)
+def test_a_plan_that_fits_is_found_with_no_time_at_all(program, goal, contiguous):
+    problem = Problem(program(), goal, contiguous=contiguous)
+    solution = solve(problem, Budget(0))
+    assert value_of(problem, solution.placement, solution.order) == solution.value
+
+
 def test_a_search_that_meets_its_bound_does_not_wait_for_the_limit():
     tasks = [{"name": str(task), "time_ns": 10} for task in range(400)]
     for goal in ("latency", "throughput"):

@@ -20,7 +20,7 @@ from forerun.optimizers.search.scoring import score
 from forerun.optimizers.search.space import Space
 from forerun.optimizers.search.throughput.balance import BalanceChain
 from forerun.optimizers.search.throughput.blocks import stage_blocks, unit_blocks
-from forerun.optimizers.search.tracker import Plan
+from forerun.optimizers.search.tracker import Candidate
 from tests.search.problems import obeys, random_problem
 
 SEEDS = st.integers(0, 2**32)
@@ -29,7 +29,7 @@ SEEDS = st.integers(0, 2**32)
 def walked(space, new_chain, seed):
     """What a chain claims after a hot walk, and the simulator's verdict on that plan."""
     chain = new_chain(new_dice(np.random.default_rng(seed)))
-    chain.restart(Plan(space.placement, space.order, score(space, space.placement, space.order), ""))
+    chain.restart(Candidate(space.placement, space.order, score(space, space.placement, space.order), ""))
     chain.run(3000, 0.3)
     placement, order = chain.best()
     assert obeys(space.problem, placement)

@@ -15,7 +15,7 @@ from typing import Protocol
 import numpy as np
 
 from forerun.optimizers.search.arrays import Dice, Integers, new_dice
-from forerun.optimizers.search.tracker import Plan, Tracker, now
+from forerun.optimizers.search.tracker import Candidate, Tracker, now
 
 HEATS = (0.03, 0.3, 0.003, 0.1, 0.01, 1.0)
 _CYCLES = (1, 1, 1, 2, 2, 2, 4, 4, 6, 8, 8, 2)
@@ -30,7 +30,7 @@ class Chain(Protocol):
     value: int
     """The best of this cycle, by the chain's own model."""
 
-    def restart(self, plan: Plan) -> None: ...
+    def restart(self, plan: Candidate) -> None: ...
 
     def run(self, moves: int, heat: float) -> int:
         """Try about so many moves, and say how many. At heat 1 a typical node's worth of loss is taken."""

@@ -97,23 +97,11 @@ class Assignment:
         return np.array(devices, np.int32)[self.unit]
 
 
-def device_kinds(space: Space) -> list[list[int]]:
-    """Devices that run and hold the same, whatever their links."""
-    kinds: dict[tuple[Any, ...], list[int]] = {}
-    machine = space.machine
-    for device in range(space.devices):
-        key = space.duration_ns[:, device].tobytes(), space.capacity[device], machine.slots[device]
-        kinds.setdefault((*key, machine.blocking[device], space.allowed[:, device].tobytes()), []).append(
-            device
-        )
-    return list(kinds.values())
-
-
 def _twins(space: Space) -> list[list[int]]:
     """Devices that can trade places without any change."""
     machine, twins = space.machine, []
     links = np.stack((machine.latency_ns, machine.bandwidth, machine.contention))
-    for devices in device_kinds(space):
+    for devices in space.device_kinds:
         while devices:
             same = []
             for device in devices:

@@ -12,7 +12,7 @@ from forerun.optimizers.search.arrays import Dice, Integers, tolerance
 from forerun.optimizers.search.judge import Judge, judged, new_judge
 from forerun.optimizers.search.moves import Choices, Walk, choices_of, keep, new_walk, propose, remember, undo
 from forerun.optimizers.search.space import Space
-from forerun.optimizers.search.tracker import Plan, Tracker
+from forerun.optimizers.search.tracker import Candidate, Tracker
 from forerun.schedule.machine import MOST_NS
 
 _MOST_PLANS = 20_000
@@ -27,7 +27,7 @@ class _Chain:
         self.judge, self.choices = new_judge(space), choices_of(space, space.edges)
         self.value = MOST_NS
 
-    def restart(self, plan: Plan) -> None:
+    def restart(self, plan: Candidate) -> None:
         space = self.space
         self.walk = new_walk(self.dice, plan.placement, plan.order)
         self.scores = np.array([plan.score, plan.score], np.int64)

@@ -1,26 +1,26 @@
 """Run the search for a goal, and turn what it found into an answer or a refusal."""
 
 from dataclasses import replace
+from pkgutil import resolve_name
 
 import numpy as np
 
 from forerun.errors import InputError
 from forerun.optimizers.search.arrays import inverse
-from forerun.optimizers.search.latency.search import shorten
-from forerun.optimizers.search.memory.search import lower_peak
 from forerun.optimizers.search.problem import Budget, Problem, Solution
 from forerun.optimizers.search.scoring import line_of
 from forerun.optimizers.search.shortfall import check_room, explain_overflow
 from forerun.optimizers.search.space import Space
-from forerun.optimizers.search.throughput.search import balance
 from forerun.optimizers.search.tracker import Tracker, now
 from forerun.schedule.simulate import simulate
 
-_SEARCHES = {"latency": shorten, "throughput": balance, "memory": lower_peak}
+# Each is in the package that is named as its goal, and is slow to import.
+_SEARCHES = {"latency": "shorten", "throughput": "balance", "memory": "lower_peak"}
 
 
 def solve(problem: Problem, budget: Budget | None = None) -> Solution:
     """Never worse than a valid start. Raises `NoFitError` if nothing that it finds fits."""
+    search = resolve_name(f"{__package__}.{problem.goal}.search:{_SEARCHES[problem.goal]}")
     started = now()
     if not len(problem.program.nodes):
         return Solution(np.zeros(0, np.int32), np.zeros(0, np.int64), 0, 0, "start")
@@ -31,7 +31,7 @@ def solve(problem: Problem, budget: Budget | None = None) -> Solution:
     try:
         if space.goal != "memory" and not space.has_choice and tracker.best.score.excess_bytes:
             _reorder_to_fit(tracker)
-        _SEARCHES[space.goal](tracker)
+        search(tracker)
     except KeyboardInterrupt:
         tracker.interrupted = True
     return _solution(tracker)

@@ -5,10 +5,10 @@ from functools import cached_property
 import numpy as np
 
 from forerun.compiled import Flags, Indices, Int64s
-from forerun.errors import InputError, suggest
+from forerun.errors import InputError
 from forerun.graph.walks import owners
 from forerun.optimizers.search.arrays import Edges, Lists, distinct, edges_of, inverse, lists_of, totals
-from forerun.optimizers.search.problem import GOALS, Problem
+from forerun.optimizers.search.problem import Problem
 from forerun.schedule.program import Program
 
 NO_LIMIT = 2**62
@@ -18,8 +18,6 @@ class Space:
     """A unit is a group, or a node that is in none: the least that can move to another device."""
 
     def __init__(self, problem: Problem) -> None:
-        if problem.goal not in GOALS:
-            raise InputError(f'unknown goal "{problem.goal}"{suggest(problem.goal, GOALS)}')
         self.problem, self.goal, self.rules = problem, problem.goal, problem.rules
         self.program = program = problem.program
         self.wiring = wiring = program.wiring
@@ -125,6 +123,16 @@ class Space:
     def unit_bytes(self) -> Int64s:
         """The least memory of a device that runs the unit."""
         return self.unit_weight_bytes + largest(self.unit, self.step_bytes, self.units)
+
+    @cached_property
+    def device_kinds(self) -> list[list[int]]:
+        """Devices that run and hold the same, whatever their links."""
+        kinds: dict[object, list[int]] = {}
+        for device in range(self.devices):
+            runs = self.duration_ns[:, device].tobytes(), self.allowed[:, device].tobytes()
+            limits = self.capacity[device], self.machine.slots[device], self.machine.blocking[device]
+            kinds.setdefault((runs, limits), []).append(device)
+        return list(kinds.values())
 
     @cached_property
     def linked(self) -> Flags:

@@ -48,7 +48,7 @@ event.register("numba:compile", _CLOCK)
 now = _CLOCK.now
 
 
-class Plan(NamedTuple):
+class Candidate(NamedTuple):
     placement: Indices
     order: Int64s
     score: Score
@@ -64,10 +64,11 @@ class Tracker:
                 raise InputError(f"the {name} must be finite and not negative, not {amount}")
         self.space, self.budget, self.started = space, budget, started
         self.iterations = budget.iterations
-        self.seconds = budget.time_limit_s
-        if self.seconds is None:
-            self.seconds = DEFAULT_SECONDS if self.iterations is None else math.inf
-        self.seconds -= min(self.seconds / 4, _WIND_DOWN_SECONDS * (space.nodes + len(space.edges.source)))
+        seconds = budget.time_limit_s
+        if seconds is None:
+            seconds = DEFAULT_SECONDS if self.iterations is None else math.inf
+        wind_down = _WIND_DOWN_SECONDS * (space.nodes + len(space.edges.source))
+        self.seconds = seconds - min(seconds / 4, wind_down)
         self.workers = max(1, budget.workers or config.NUMBA_DEFAULT_NUM_THREADS)
         self.random = np.random.default_rng(budget.seed % 2**64)
         self.moves = 0
@@ -76,7 +77,9 @@ class Tracker:
         self.exhausted = False
         """Whether every plan has been ruled in or out."""
         self.interrupted = False
-        self.best = Plan(space.placement, space.order, score(space, space.placement, space.order), "start")
+        self.best = Candidate(
+            space.placement, space.order, score(space, space.placement, space.order), "start"
+        )
         self._reported = -math.inf
 
     def offer(self, placement: Integers, order: Integers, method: str) -> Score:
@@ -86,7 +89,7 @@ class Tracker:
             return self.best.score
         verdict = score(self.space, placed, ordered)
         if verdict < self.best.score:
-            self.best = Plan(placed, ordered, verdict, method)
+            self.best = Candidate(placed, ordered, verdict, method)
         return verdict
 
     def prove(self, bound: int) -> None:
@@ -98,7 +101,6 @@ class Tracker:
 
     @property
     def seconds_left(self) -> float:
-        assert self.seconds is not None
         return self.seconds - (now() - self.started)
 
     @property
@@ -112,6 +114,11 @@ class Tracker:
     def halted(self) -> bool:
         """Safe to ask from any thread."""
         return self.interrupted or self.budget.stop.is_set() or self.seconds_left <= 0
+
+    @property
+    def may_give_up(self) -> bool:
+        """For the quick constructions, which go on past the limit while there would be no answer at all."""
+        return self.halted and self.best.score.valid
 
     @property
     def open(self) -> bool:

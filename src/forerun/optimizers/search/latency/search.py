@@ -4,7 +4,7 @@ import numpy as np
 
 from forerun.optimizers.search.annealing import anneal
 from forerun.optimizers.search.arrays import turned
-from forerun.optimizers.search.constraints import can_prove, device_kinds
+from forerun.optimizers.search.constraints import can_prove
 from forerun.optimizers.search.judge import is_serial
 from forerun.optimizers.search.latency.bounds import makespan_bound
 from forerun.optimizers.search.latency.exact import is_small, prove_makespan
@@ -60,7 +60,7 @@ def _offer_one_device(tracker: Tracker) -> None:
     space = tracker.space
     nodes = np.arange(space.nodes)
     placements = [
-        np.where(space.allowed[:, devices[0]], devices[0], space.placement) for devices in device_kinds(space)
+        np.where(space.allowed[:, devices[0]], devices[0], space.placement) for devices in space.device_kinds
     ]
     placements.sort(key=lambda placement: space.duration_ns[nodes, placement].sum())
     for placement in placements[:3]:
@@ -71,7 +71,6 @@ def _offer_fitting(tracker: Tracker) -> None:
     """Starts that mind memory: HEFT with more and more left free for activations, and consecutive stages."""
     space = tracker.space
     for steps in (0, 1, 2, 4, 8):
-        # These are quick, and without one that fits there would be no answer at all.
         if not tracker.open and tracker.best.score.valid:
             return
         headroom = np.minimum(steps * float(space.step_bytes.max()), space.capacity / 2).astype(np.int64)

@@ -24,7 +24,7 @@ from forerun.optimizers.search.moves import (
     undo,
 )
 from forerun.optimizers.search.space import Space
-from forerun.optimizers.search.tracker import Plan
+from forerun.optimizers.search.tracker import Candidate
 from forerun.schedule.heap import heap_rows, pop, push
 from forerun.schedule.machine import MOST_NS
 
@@ -67,7 +67,7 @@ class WindowChain:
         self.scale = float(space.duration_ns[tasks.nodes].min(axis=1).mean())
         self.value = MOST_NS
 
-    def restart(self, plan: Plan) -> None:
+    def restart(self, plan: Candidate) -> None:
         self.walk = new_walk(self.dice, plan.placement, self.tasks.restrict(plan.order))
         self.value = MOST_NS
 

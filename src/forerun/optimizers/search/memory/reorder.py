@@ -11,7 +11,7 @@ import numpy as np
 from forerun.compiled import Indices, Int64s, inlined, kernel
 from forerun.optimizers.search.arrays import Dice, Integers, any_scale, below, tolerance
 from forerun.optimizers.search.memory.buffers import Buffers, last_uses, live_bytes
-from forerun.optimizers.search.tracker import Plan
+from forerun.optimizers.search.tracker import Candidate
 from forerun.schedule.machine import MOST_NS
 
 _BEST, _OVER, _STAMP = range(3)
@@ -38,7 +38,7 @@ class OrderChain:
         self.buffers, self.dice, self.value = buffers, dice, MOST_NS
         self.scale = 4 * float(buffers.made_bytes.mean())
 
-    def restart(self, plan: Plan) -> None:
+    def restart(self, plan: Candidate) -> None:
         buffers, order = self.buffers, plan.order.astype(np.int32)
         during, after = live_bytes(buffers, order)
         self.placement = plan.placement

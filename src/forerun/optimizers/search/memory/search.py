@@ -16,7 +16,7 @@ from forerun.optimizers.search.tracker import Tracker
 def lower_peak(tracker: Tracker) -> None:
     space = tracker.space
     tracker.prove(step_bound(space))
-    if not tracker.open or tracker.best.score.faults:
+    if tracker.best.score.value <= tracker.bound or tracker.best.score.faults:
         return
     device = space.placement[0]
     one_device = bool((space.placement == device).all())

@@ -7,12 +7,7 @@ draws the walk to cheap cuts. Of memory it sees only residents.
 import numpy as np
 
 from forerun.compiled import Int64s, inlined, kernel
-from forerun.optimizers.search.arrays import (
-    Dice,
-    Integers,
-    inverse,
-    tolerance,
-)
+from forerun.optimizers.search.arrays import Dice, Integers, inverse, tolerance
 from forerun.optimizers.search.scoring import line_of
 from forerun.optimizers.search.throughput.blocks import Blocks
 from forerun.optimizers.search.throughput.loads import (
@@ -31,7 +26,7 @@ from forerun.optimizers.search.throughput.loads import (
     settle,
 )
 from forerun.optimizers.search.throughput.proposals import propose
-from forerun.optimizers.search.tracker import Plan
+from forerun.optimizers.search.tracker import Candidate
 from forerun.schedule.machine import MOST_NS
 
 _THRIFTS = (0.3, 1.0)
@@ -68,7 +63,7 @@ class BalanceChain:
             contiguous=space.contiguous,
         )
 
-    def restart(self, plan: Plan) -> None:
+    def restart(self, plan: Candidate) -> None:
         blocks, space = self.blocks, self.blocks.space
         device, nets = blocks.on(plan.placement), len(blocks.nets.tensor)
         line = line_of(space, device[blocks.block]) if space.contiguous else []
@@ -177,11 +172,7 @@ def _note_if_best(split: Split, state: State) -> None:
             interval_ns = max(interval_ns, state.link_ns[source, target])
     if interval_ns >= counts[BEST]:
         return
-    counts[BEST], counts[AIM], counts[LINKS_OVER] = (
-        interval_ns,
-        interval_ns - 1,
-        0,
-    )
+    counts[BEST], counts[AIM], counts[LINKS_OVER] = interval_ns, interval_ns - 1, 0
     for block in range(len(state.device)):
         state.best_device[block] = state.device[block]
     for source in range(devices):

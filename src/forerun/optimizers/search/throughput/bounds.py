@@ -1,20 +1,14 @@
-"""Lower bounds on the interval of any split, contiguous or not."""
+"""A lower bound on the interval of any split over blocking devices, contiguous or not."""
 
 import numpy as np
 
 from forerun.graph.walks import owners
-from forerun.optimizers.search.constraints import device_kinds
 from forerun.optimizers.search.flow import UNCUTTABLE, Network
-from forerun.optimizers.search.shares import load_bound
 from forerun.optimizers.search.throughput.blocks import Blocks
 from forerun.optimizers.search.tracker import Tracker
 
 _MOST_ISLANDS = 48
 _MOST_KINDS = 8
-
-
-def work_bound(blocks: Blocks) -> int:
-    return load_bound(blocks.time_ns, blocks.allowed, blocks.space.machine.slots, blocks.shares)
 
 
 def prove_islands(tracker: Tracker, blocks: Blocks, share: float) -> None:
@@ -23,7 +17,7 @@ def prove_islands(tracker: Tracker, blocks: Blocks, share: float) -> None:
     The least that this can be is a minimum cut. It is found for the blocks that are dearest alone.
     """
     space, nets, count = tracker.space, blocks.nets, blocks.count
-    machine, kinds = space.machine, device_kinds(space)
+    machine, kinds = space.machine, space.device_kinds
     if not machine.blocking.any() or len(kinds) > _MOST_KINDS:
         return
     net, pin = owners(nets.pins.start), nets.pins.item

@@ -3,11 +3,7 @@
 from typing import NamedTuple
 
 from forerun.compiled import Flags, Floats, Indices, Int64s, inlined
-from forerun.optimizers.search.arrays import (
-    Dice,
-    Edges,
-    Lists,
-)
+from forerun.optimizers.search.arrays import Dice, Edges, Lists
 from forerun.optimizers.search.throughput.blocks import Nets
 from forerun.schedule.machine import Machine, receive_ns, send_ns
 from forerun.schedule.wiring import Wiring

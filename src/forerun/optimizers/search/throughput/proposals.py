@@ -1,11 +1,7 @@
 """Random moves of blocks between devices."""
 
 from forerun.compiled import inlined
-from forerun.optimizers.search.arrays import (
-    Dice,
-    any_scale,
-    below,
-)
+from forerun.optimizers.search.arrays import Dice, any_scale, below
 from forerun.optimizers.search.throughput.blocks import Nets
 from forerun.optimizers.search.throughput.loads import MOVED, Split, State
 

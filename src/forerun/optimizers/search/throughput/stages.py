@@ -13,7 +13,6 @@ import numpy as np
 
 from forerun.compiled import Floats, Indices, Int64s
 from forerun.optimizers.search.arrays import Edges, edges_of
-from forerun.optimizers.search.constraints import device_kinds
 from forerun.optimizers.search.scoring import needed_bytes
 from forerun.optimizers.search.space import Space
 from forerun.optimizers.search.throughput import ideals
@@ -40,7 +39,7 @@ class _Fleet(NamedTuple):
 
 def _fleet(space: Space) -> _Fleet:
     kinds: list[list[int]] = []
-    for devices in device_kinds(space):
+    for devices in space.device_kinds:
         alike: dict[bytes, list[int]] = {}
         for device in devices:
             alike.setdefault(space.least_send_ns(device).tobytes(), []).append(device)
@@ -132,11 +131,11 @@ def split_along_order(tracker: Tracker, blocks: Blocks, *, shuffled: bool = Fals
     for _ in range(_REFITS):
         while True:
             table = ideals.new_table(stages, limit_ns, blocks.count + 2)
-            while ideals.fill(stages, table, _STEPS_PER_TURN) == ideals.PAUSED and not tracker.halted:
+            while ideals.fill(stages, table, _STEPS_PER_TURN) == ideals.PAUSED and not tracker.may_give_up:
                 pass
             if table.counts[ideals.LAST_IDEAL] > 0:
                 break
-            if limit_ns == _ANY_LOAD or tracker.halted:
+            if limit_ns == _ANY_LOAD or tracker.may_give_up:
                 return
             limit_ns = 2 * limit_ns if limit_ns < 8 * stages.share_ns.sum() else _ANY_LOAD
         placement = _placement(blocks, fleet, stages, table)
