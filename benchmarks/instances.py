@@ -13,12 +13,13 @@ import argparse
 import gzip
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from rows import benchmark_parser, print_rows
 
 from forerun.costs.prices import price_graph
 from forerun.costs.roofline import Roofline
@@ -102,9 +103,8 @@ class Operators:
 
 
 def parser(description: str | None, seconds: float | None) -> argparse.ArgumentParser:
-    flags = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    flags = benchmark_parser(description)
     flags.add_argument("folder", type=Path, metavar="DATA_DIR")
-    flags.add_argument("--json", action="store_true", help="one object per instance, with the solution")
     flags.add_argument("--only", default="", help="instances whose name holds this")
     flags.add_argument("--time-limit", type=float, default=seconds, help="seconds for each instance")
     flags.add_argument("--iterations", type=int, help="moves for each instance, in place of a time limit")
@@ -142,18 +142,23 @@ def warm_up(problem: Problem) -> None:
     solve(problem, Budget(iterations=2000, workers=1))
 
 
-def show(row: dict[str, Any], columns: Sequence[str], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(row), flush=True)
-        return
-    cells = [row.get(column) for column in columns]
-    texts = [
-        "-" if cell is None else f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in cells
-    ]
-    line = f"{row['instance']:<40}" + "".join(f"{text:>12}" for text in texts)
-    print(f"{line}  {'; '.join(row.get('missed', ()))}".rstrip(), flush=True)
+def print_table(
+    rows: Iterable[dict[str, Any]],
+    columns: Sequence[str],
+    as_json: bool,
+    cells: Callable[[dict], dict] = dict,
+) -> int:
+    """`cells` gives a row's figures in the table's units. The result is an exit status: 1 on a miss."""
 
+    def line(row: dict[str, Any]) -> str:
+        texts = [
+            "-" if cell is None else f"{cell:.3f}" if isinstance(cell, float) else str(cell)
+            for cell in map(row.get, columns)
+        ]
+        figures = "".join(f"{text:>12}" for text in texts)
+        return f"{row['instance']:<40}{figures}  {'; '.join(row.get('missed', ()))}".rstrip()
 
-def show_heading(columns: Sequence[str], as_json: bool) -> None:
     if not as_json:
-        show({"instance": "instance"} | {column: column for column in columns}, columns, as_json)
+        print(line({key: key for key in ("instance", *columns)}))
+    judged = (row | {"met": not row["missed"]} for row in rows)
+    return print_rows(judged, as_json, lambda row: line(cells(row)))

@@ -184,6 +184,11 @@ def measure(name: str, instance: Instance, flags: Any, known: dict[str, Any], pe
     return row | {"missed": missed, "solution": schedule}
 
 
+def _with_ms(row: dict) -> dict:
+    saga_ms = row["saga_seconds"] and 1e3 * row["saga_seconds"]
+    return row | {"heft_ms": 1e3 * row["heft_seconds"], "saga_ms": saga_ms}
+
+
 def main() -> int:
     parser = instances.parser(__doc__, 2.0)
     parser.add_argument("--saga", default=sys.executable, metavar="PYTHON")
@@ -201,17 +206,10 @@ def main() -> int:
         instances.warm_up(random_instance(count).problem())
     peers = saga_heft(flags.saga, {name: case for name, case in cases.items() if len(case.costs) < 5000})
     columns = (*_COLUMNS, "heft_ms", "saga_ms") if flags.scale else _COLUMNS
-    instances.show_heading(columns, flags.json)
-    misses = 0
-    for name, instance in cases.items():
-        row = measure(name, instance, flags, known.get(name, {}), peers.get(name, {}))
-        times = {
-            "heft_ms": 1e3 * row["heft_seconds"],
-            "saga_ms": row["saga_seconds"] and 1e3 * row["saga_seconds"],
-        }
-        instances.show(row if flags.json else row | times, columns, flags.json)
-        misses += len(row["missed"])
-    return int(misses > 0)
+    rows = (
+        measure(name, case, flags, known.get(name, {}), peers.get(name, {})) for name, case in cases.items()
+    )
+    return instances.print_table(rows, columns, flags.json, _with_ms)
 
 
 if __name__ == "__main__":

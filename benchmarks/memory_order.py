@@ -6,6 +6,7 @@ is in MB and --json in bytes. Exits with 1 on a miss.
 
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
@@ -83,24 +84,26 @@ def measure(name: str, graph: Operators, flags: Any, known: dict[str, Any]) -> d
     return row | {"missed": missed, "solution": order}
 
 
-def main() -> int:
-    flags = instances.parser(__doc__, 2.0).parse_args()
+def rows(flags: Any) -> Iterator[dict]:
     known = instances.known(flags.folder, "best_known.json", "memory_order")
     solutions = instances.known(flags.folder, "best_solutions.json.gz", "memory_order")
-    instances.warm_up(Problem(instances.program_of(instances.random_tasks(300), _ONE_DEVICE), "memory"))
-    instances.show_heading(_COLUMNS, flags.json)
-    misses = 0
     for name, path in instances.throughput_inputs(flags.folder).items():
         if flags.only not in name:
             continue
         graph = Operators.read(path)
         if name in solutions and peak(graph, solutions[name]) != known[name]["best"]:
             sys.exit(f"the best known order of {name} does not score its published value")
-        row = measure(name, graph, flags, known.get(name, {}))
-        in_mb = {} if flags.json else {key: row[key] and row[key] / 1e6 for key in _SIZES}
-        instances.show(row | in_mb, _COLUMNS, flags.json)
-        misses += len(row["missed"])
-    return int(misses > 0)
+        yield measure(name, graph, flags, known.get(name, {}))
+
+
+def _in_mb(row: dict) -> dict:
+    return row | {key: row[key] and row[key] / 1e6 for key in _SIZES}
+
+
+def main() -> int:
+    flags = instances.parser(__doc__, 2.0).parse_args()
+    instances.warm_up(Problem(instances.program_of(instances.random_tasks(300), _ONE_DEVICE), "memory"))
+    return instances.print_table(rows(flags), _COLUMNS, flags.json, _in_mb)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ authors' objective. Exits with 1 on a miss.
 
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from graphlib import TopologicalSorter
 from typing import Any
@@ -148,15 +149,9 @@ def _toy() -> Operators:
     return Operators(nodes, edges, {"maxFPGAs": 3, "maxCPUs": 1, "maxSizePerFPGA": 1000})
 
 
-def main() -> int:
-    parser = instances.parser(__doc__, None)
-    parser.add_argument("--kind", choices=["contiguous", "unrestricted"], help="only splits of this kind")
-    flags = parser.parse_args()
+def rows(flags: Any) -> Iterator[dict]:
     known = instances.known(flags.folder, "best_known.json", "throughput")
     solutions = instances.known(flags.folder, "best_solutions.json.gz", "throughput")
-    instances.warm_up(replace(problem_of(_toy()), contiguous=False))
-    instances.show_heading(_COLUMNS, flags.json)
-    misses = 0
     for name, path in instances.throughput_inputs(flags.folder).items():
         if flags.only not in name:
             continue
@@ -170,10 +165,15 @@ def main() -> int:
                 sys.exit(f"the best known {kind} split of {name} does not score its published value")
         problem = problem_of(graph)
         for kind in [flags.kind] if flags.kind else ["contiguous", "unrestricted"]:
-            row = measure(name, graph, replace(problem, contiguous=kind == "contiguous"), flags, figures)
-            instances.show(row, _COLUMNS, flags.json)
-            misses += len(row["missed"])
-    return int(misses > 0)
+            yield measure(name, graph, replace(problem, contiguous=kind == "contiguous"), flags, figures)
+
+
+def main() -> int:
+    parser = instances.parser(__doc__, None)
+    parser.add_argument("--kind", choices=["contiguous", "unrestricted"], help="only splits of this kind")
+    flags = parser.parse_args()
+    instances.warm_up(replace(problem_of(_toy()), contiguous=False))
+    return instances.print_table(rows(flags), _COLUMNS, flags.json)
 
 
 if __name__ == "__main__":

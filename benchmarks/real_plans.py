@@ -3,8 +3,6 @@
 It calibrates, plans and measures in one go, as a machine's pace drifts. It needs two idle cores.
 """
 
-import argparse
-import json
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -14,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from models import Entry, entries
+from rows import benchmark_parser, print_rows
 
 import forerun
 from forerun.formats.onnx import weights
@@ -73,7 +72,7 @@ def pipelines(chosen: list[Entry], costs: Path, folder: Path, portable: bool) ->
             plan = forerun.optimize(workload, "2xlocal", goal="throughput", costs=str(costs), threads=1)
             row = carried_out(plan, folder, entry.make_inputs(size), portable)
             met = row["outputs_match"] and row["gain"] >= LEAST_SPEED_UP and abs(row["error"]) <= MOST_ERROR
-            yield {"instance": f"{entry.name} {size}", **row, "passed": met}
+            yield {"instance": f"{entry.name} {size}", **row, "met": met}
 
 
 def orders(chosen: list[Entry], folder: Path) -> Iterator[dict]:
@@ -81,11 +80,11 @@ def orders(chosen: list[Entry], folder: Path) -> Iterator[dict]:
         inputs = entry.make_inputs(size := entry.sizes[0])
         workload = with_real_shapes(forerun.load(entry.path, shapes=size.shapes), inputs)
         plan = forerun.optimize(workload, goal="memory", threads=1, time_limit=2)
-        row = {"goal": "memory", "predicted_before": plan.before, "predicted": plan.after, "passed": True}
+        row = {"goal": "memory", "predicted_before": plan.before, "predicted": plan.after, "met": True}
         (device,) = plan.prediction_before.devices.values()
         if plan.before - plan.after > LEAST_SAVING * (plan.before - device.persistent_bytes):
             row = carried_out(plan, folder, inputs)
-            row["passed"] = row["outputs_match"] and row["measured"] < row["measured_before"]
+            row["met"] = row["outputs_match"] and row["measured"] < row["measured_before"]
         options = {each.option: each.peak_bytes for each in plan.suggestions}
         yield {"instance": f"{entry.name} {size}", **row, "lower_bound": plan.lower_bound, "options": options}
 
@@ -102,7 +101,7 @@ def placed_graph_def(folder: Path) -> dict:
         tf.add_n(towers, name="y")
     (path := folder / "towers.pb").write_bytes(graph.as_graph_def().SerializeToString())
     row = carried_out(forerun.optimize(path, "2xlocal", threads=1, time_limit=2), folder)
-    return {"instance": "towers.pb", **row, "passed": row["outputs_match"]}
+    return {"instance": "towers.pb", **row, "met": row["outputs_match"]}
 
 
 def line(row: dict) -> str:
@@ -112,15 +111,14 @@ def line(row: dict) -> str:
 
     figures = " ".join(map(shown, ("predicted_before", "measured_before", "predicted", "measured")))
     ratios = f"{row['gain']:5.2f}x {row['error']:+6.1%}" if "gain" in row else " " * 13
-    remarks = ["MISSED"] * (not row["passed"]) + ["noisy"] * row.get("noisy", False)
+    remarks = ["MISSED"] * (not row["met"]) + ["noisy"] * row.get("noisy", False)
     remarks += [f"{option}: {size / 2**20:.2f} MiB" for option, size in row.get("options", {}).items()]
     return f"{row['instance'][:40]:40} {row['goal']:10} {figures} {ratios} {' '.join(remarks)}".rstrip()
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = benchmark_parser(__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=Path("zoo"), metavar="DATA_DIR")
-    parser.add_argument("--json", action="store_true", help="one object per plan")
     parser.add_argument("--only", action="append", metavar="PATTERN", help="models to take, such as 'bert*'")
     parser.add_argument("--part", action="append", choices=("pipelines", "orders", "tensorflow"))
     parser.add_argument("--calibration", type=Path, help="use this one, and make none")
@@ -148,12 +146,8 @@ def main() -> int:
 
     if not options.json:
         print(f"{'':52}{'original: predicted, measured':>25}{'plan: predicted, measured':>26}   gain  error")
-    passed = True
     with tempfile.TemporaryDirectory() as scratch:
-        for row in rows(Path(scratch)):
-            print(json.dumps(row) if options.json else line(row), flush=True)
-            passed &= row["passed"]
-    return int(not passed)
+        return print_rows(rows(Path(scratch)), options.json, line)
 
 
 if __name__ == "__main__":
