@@ -16,6 +16,15 @@ def test_optimising_a_plan_says_that_its_devices_were_kept(cli, write, tmp_path)
     assert "own devices" in cli("optimize", tmp_path / "plan", "--iterations", 0, "--json").json["scope"]
 
 
+def test_optimising_a_plan_keeps_its_costs(tmp_path):
+    first = forerun.optimize(RESNET, "2xl4", costs="roofline", iterations=0)
+    first.save(tmp_path / "first")
+    for source in (first.workload, tmp_path / "first"):
+        second = forerun.optimize(source, iterations=0)
+        second.save(tmp_path / "second")
+        assert (second.before, second.after) == (first.after, forerun.predict(tmp_path / "second").latency_ns)
+
+
 def test_moving_a_pinned_node_is_pointed_out(caplog):
     class Mover(forerun.GraphOptimizer):
         name = "mover"

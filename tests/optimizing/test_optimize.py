@@ -1,5 +1,6 @@
 import _thread
 import json
+import time
 
 import pytest
 from hypothesis import given, settings
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 
 import forerun
 from forerun.optimizers.goals import figure
+from forerun.optimizers.search import tracker
 from tests.optimizing.networks import chain, pair_of_cpus, saved, tangle
 from tests.samples import task, task_text, task_workload
 
@@ -41,6 +43,41 @@ def test_throughput_by_hand(cli, fork):
     text = cli("optimize", *fork, "--goal", " Throughput", "--iterations", 2000).out
     assert "110 ns (2.00 times the throughput)" in text
     assert "optimal" in text
+
+
+def test_limits_judge_the_plan_and_not_the_start(cli, fork, tmp_path):
+    flags = ("optimize", *fork, "--iterations", 2000, "-o", tmp_path / "plan")
+    assert cli(*flags, "--max-latency", "125ns", "--max-memory", "5B").status == 0
+    for flag, limit in (("--max-latency", "124ns"), ("--max-memory", "4B")):
+        finished = cli(*flags, flag, limit)
+        assert (finished.status, f"is over {flag}" in finished.err) == (1, True)
+
+
+@pytest.mark.parametrize("costs", ["auto", "grappler"])
+@pytest.mark.parametrize(("policy", "before"), [("in-order", 220), ("priority", 120)])
+def test_the_policy_is_that_of_the_start(tmp_path, policy, before, costs):
+    tasks = task("long", 100, device="cpu:0"), task("short", 10, device="cpu:0")
+    workload = task_workload(*tasks, task("far", 100, "short", device="cpu:1"))
+    cluster = pair_of_cpus()
+    plan = forerun.optimize(workload, cluster, policy=policy, costs=costs, iterations=100)
+    assert plan.before == forerun.predict(workload, cluster, policy=policy, costs=costs).latency_ns
+    assert costs == "grappler" or (plan.before, plan.after) == (before, 120)
+    plan.save(tmp_path / "plan")
+    assert forerun.predict(tmp_path / "plan").latency_ns == plan.after
+
+
+def test_time_spent_compiling_does_not_end_the_search(monkeypatch):
+    real = time.time
+    monkeypatch.setattr(tracker, "_REPORT_SECONDS", 0)
+
+    def compiling(progress):
+        monkeypatch.setattr(time, "time", lambda: real() + 3600)
+
+    plans = [
+        forerun.optimize(crowd(), pair_of_cpus(5), time_limit=600, iterations=20_000, on_progress=hook)
+        for hook in (None, compiling)
+    ]
+    assert plans[0].to_dict() == plans[1].to_dict()
 
 
 def test_memory_by_hand(cli, write):
@@ -81,6 +118,8 @@ def test_the_runtimes_overhead_is_left_room_for():
     layers = task_workload(*(task(f"l{i}", 10, *[f"l{i - 1}"][:i], persistent_bytes=100) for i in range(4)))
     plan = forerun.optimize(layers, pair_of_cpus(memory=450), costs=Greedy(), iterations=2000)
     assert [device["persistent_bytes"] for device in plan.devices.values()] == [200, 200]
+    attempts = json.loads(json.dumps(plan.to_dict(), allow_nan=False))["attempts"]
+    assert [attempt["score"] for attempt in attempts] == [None, plan.after]
     with pytest.raises(forerun.InputError, match="short of"):
         forerun.optimize(layers, pair_of_cpus(memory=350), costs=Greedy(), iterations=2000)
 
@@ -113,6 +152,7 @@ def task_graphs(draw, most=9):
 @given(task_graphs(), st.sampled_from(GOALS), st.booleans(), st.integers(1, 2))
 def test_a_plan_is_valid_no_worse_and_what_predict_says(tmp_path_factory, tasks, goal, contiguous, slots):
     workload, cluster = task_workload(*tasks), pair_of_cpus(slots=slots)
+    contiguous = contiguous or goal != "throughput"
     plan = forerun.optimize(workload, cluster, goal=goal, iterations=300, contiguous=contiguous)
     assert plan.lower_bound <= plan.after <= plan.before == figure(forerun.predict(workload, cluster), goal)
     assert sorted(plan.order) == sorted(each["name"] for each in tasks)
@@ -159,6 +199,10 @@ def test_ctrl_c_gives_the_best_so_far():
         (("--time-limit", "0"), "above 0"),
         (("--time-limit", "soon"), "soon"),
         (("--seed", 2**64), "seed"),
+        (("--unrestricted",), "--goal throughput"),
+        (("--portable",), "needs -o"),
+        (("--policy", "fifi"), 'did you mean "fifo"'),
+        (("--probe",), "calibrated"),
         (("--optimizer", "prun"), 'did you mean "prune"'),
         (("-o", "no/such/folder"), "there is no folder"),
     ],

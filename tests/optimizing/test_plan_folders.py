@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -14,6 +15,7 @@ from forerun.optimizers.plans.outputs import check_output
 from tests.optimizing.networks import chain, document_of, network, pair_of_cpus, saved, tangle
 from tests.samples import RESNET, node, onnx_model, task, task_text
 
+STORED = Path(__file__).with_name("stored")
 QUICK = ("--on", "2xl4", "--goal", "throughput", "--iterations", 100)
 
 
@@ -111,6 +113,24 @@ def test_a_plan_saved_by_an_editor_still_reads(cli, plan, folder):
     text = (folder / "plan.json").read_text().replace("\n", "\r\n")
     (folder / "plan.json").write_bytes(text.encode("utf-8-sig"))
     assert cli("predict", folder, "--json").json["interval_ns"] == plan.after
+
+
+def test_a_plan_may_be_named_by_its_plan_json(cli, plan, folder, write):
+    (folder / "plan.json").write_text(json.dumps(document_of(folder), sort_keys=True))
+    assert cli("predict", folder / "plan.json", "--json").json["interval_ns"] == plan.after
+    assert forerun.load(folder / "plan.json", dims={"batch": 3}).graph.spec("x").dims == (3, 64)
+    assert cli("predict", write("plan.json", task_text(task("a", 7))), "--json").json["latency_ns"] == 7
+
+
+def test_plans_of_version_1_still_open_and_run(cli):
+    """These folders stand for what users have stored. Never write them anew."""
+    tasks = cli("predict", STORED / "tasks", "--json").json
+    assert tasks["latency_ns"] == 125
+    assert [device["order"] for device in tasks["devices"].values()] == [["a", "b", "d"], ["c"]]
+    stages = cli("predict", STORED / "onnx", "--dim", "batch=5", "--json").json["devices"]
+    assert [device["order"] for device in stages.values()] == [["m0", "t0"], ["m1", "t1"]]
+    result = cli("run", STORED / "onnx/plan.json", "--steps", 1, "--json").json
+    assert (result["outputs_match"], result["stages"]) == (True, 2)
 
 
 def test_a_run_checks_measures_and_says_that_the_devices_are_not_these(cli, plan, folder):

@@ -33,7 +33,7 @@ def test_any_placement_can_be_cut(tmp_path_factory, random, goal):
     for names in stay_together(workload):
         pins |= dict.fromkeys(names, pins[names[0]])
     placed = workload.with_graph(workload.graph.with_devices(pins))
-    plan = forerun.optimize(placed, pair_of_cpus(3), goal=goal, iterations=50, contiguous=False)
+    plan = forerun.optimize(placed, pair_of_cpus(3), goal=goal, iterations=50, contiguous=goal == "latency")
     plan.save(folder / "plan")
     assert figure(forerun.predict(folder / "plan"), goal) == plan.after
     for scale in (0.1, 5):  # one for each branch

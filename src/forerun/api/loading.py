@@ -1,11 +1,9 @@
 """`forerun.load`."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from os import PathLike
-from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from forerun.collector import collector_paused
@@ -14,6 +12,7 @@ from forerun.estimate.cost_models import GRAPPLER_COSTS
 from forerun.formats.open import open_model
 from forerun.graph.graph import Graph
 from forerun.graph.workload import Bindings, Model, Workload
+from forerun.optimizers.plans.location import is_plan
 
 
 class LoadOptions(TypedDict, total=False):
@@ -44,10 +43,10 @@ def load(model: object, **options: Unpack[LoadOptions]) -> Workload:
     given = _checked(options)
     if isinstance(model, Graph):
         model = Workload(model)
-    if isinstance(model, str | PathLike) and _is_plan(Path(model).expanduser()):
-        from forerun.optimizers.plans.reading import load_plan
+    if isinstance(model, str | PathLike) and is_plan(model):
+        from forerun.optimizers.plans.reading import read_plan
 
-        return load_plan(Path(model).expanduser(), given)
+        model = read_plan(model).workload()
     if not isinstance(model, Workload):
         return _bind(open_model(model, example_inputs), Bindings(**given))
     if not given:
@@ -70,9 +69,7 @@ def read_once(model: object, costs: object, options: LoadOptions) -> tuple[Model
     options = options.copy()
     if not isinstance(model, Workload) and str(costs).strip().lower() in GRAPPLER_COSTS:
         options.setdefault("unknown_as_one", True)
-    if isinstance(model, Graph | Workload) or (
-        isinstance(model, str | PathLike) and _is_plan(Path(model).expanduser())
-    ):
+    if isinstance(model, Graph | Workload) or (isinstance(model, str | PathLike) and is_plan(model)):
         return load(model), options
     return open_model(model, options.pop("example_inputs", None)), options
 
@@ -87,10 +84,6 @@ def _bind(model: Model, bindings: Bindings) -> Workload:
 def has_modes(model: Model | None) -> bool:
     """Whether it is an `hf:` model, told without importing that reader."""
     return hasattr(model, "setting")
-
-
-def _is_plan(path: Path) -> bool:
-    return os.path.isfile(path / "plan.json")  # noqa: PTH113 (Path.is_file raises on a name that is too long)
 
 
 def check_options(options: Mapping[str, object], kind: type) -> None:

@@ -3,18 +3,17 @@
 from collections.abc import Callable, Sequence
 from numbers import Integral
 from os import PathLike
-from pathlib import Path
 from typing import Unpack
 
-from forerun.api.loading import LoadOptions, load, read_once
+from forerun.api.loading import LoadOptions, has_modes
+from forerun.api.predicting import load_for
 from forerun.costs.model import CostModel
 from forerun.errors import InputError
-from forerun.hardware.targets import Target, load_cluster
-from forerun.optimizers.driver import deadline_after
+from forerun.hardware.targets import Target
 from forerun.optimizers.goals import goal_named
 from forerun.optimizers.interface import GraphOptimizer
 from forerun.optimizers.named import optimizers_named
-from forerun.optimizers.plans.making import costs_for, make_plan
+from forerun.optimizers.plans.making import Allowance, costs_for, make_plan
 from forerun.optimizers.plans.plan import Plan, Setting
 from forerun.optimizers.plans.running import PlanRun, run_plan
 from forerun.optimizers.search import Progress
@@ -34,9 +33,11 @@ def optimize(
     iterations: int | None = None,
     contiguous: bool = True,
     optimizers: Sequence[GraphOptimizer | str] = (),
-    costs: str | CostModel = "auto",
+    costs: str | PathLike[str] | CostModel = "auto",
+    policy: str | None = None,
     threads: int | None = None,
     tf32: bool = False,
+    probe: bool = False,
     static_shapes: bool = True,
     on_progress: Callable[[Progress], object] | None = None,
     **options: Unpack[LoadOptions],
@@ -44,29 +45,37 @@ def optimize(
     """Find the placement and order with the lowest latency, the highest throughput or the lowest peak memory.
 
     The search ends after `time_limit` seconds or `iterations` moves, on Ctrl-C, or at a proof; with neither
-    limit it has five seconds. `optimizers` rewrite the graph first. The rest is as for `predict`.
+    limit it has five seconds. `optimizers` rewrite the graph first. The rest is as for `predict`, whose
+    answer is the plan's `before`.
     """
-    chosen, deadline = goal_named(goal), deadline_after(time_limit)
+    chosen, allowance = goal_named(goal), Allowance(time_limit)
     for name, count in (("seed", seed), ("iterations", 0 if iterations is None else iterations)):
         if not isinstance(count, Integral) or not 0 <= count < 2**63:
             raise InputError(
                 f"{name} must be a whole number that is not negative and within int64, not {count}"
             )
+    if not contiguous and chosen != "throughput":
+        raise InputError(f"--unrestricted is for --goal throughput, and changes nothing for {chosen}")
     first = optimizers_named(optimizers)
-    cluster = None if on is None else load_cluster(on, threads=threads)
-    opened, options = read_once(model, costs, options)
-    workload = load(opened, **options)
+    workload, cluster, prices = load_for(model, on, costs, threads, tf32, probe, options)
+    if prices is not costs:  # a plan's own
+        costs, probe = workload.planned.named_costs, probe or workload.planned.probed
     if not static_shapes:
         workload = with_real_shapes(workload)
-    if cluster is None and (planned := workload.planned):
-        cluster = planned.cluster
-    cluster = cluster or load_cluster(threads=threads)
-    setting = Setting(model, workload, cluster.with_tf32() if tf32 else cluster, costs)
-    prices = costs_for(setting, chosen)
-    search = Search(
+    kind = Search
+    if has_modes(workload.model):
+        from forerun.api.language import as_trained_on
+        from forerun.api.language.search import LayerSearch
+
+        if first:
+            raise InputError("--optimizer is not for hf: models, since transformers runs its own code")
+        workload, kind = as_trained_on(workload, cluster), LayerSearch
+    prices = costs_for(chosen, workload, cluster, prices, probe)
+    search = kind(
         chosen, costs=prices, contiguous=contiguous, seed=seed, iterations=iterations, on_progress=on_progress
     )
-    return make_plan(setting, chosen, prices, first, search, deadline, time_limit)
+    setting = Setting(model, workload, cluster, costs, probe, prices, policy)
+    return make_plan(setting, first, search, allowance)
 
 
 def run(
@@ -74,8 +83,8 @@ def run(
     *,
     steps: int | None = None,
     inputs: Given = None,
-    timeout_s: float | None = DEFAULT_TIMEOUT_S,
+    timeout: float | None = DEFAULT_TIMEOUT_S,
     on_progress: Callable[[str], object] | None = None,
 ) -> PlanRun:
     """Carry out a saved plan on this machine, check its outputs against the original's, and measure it."""
-    return run_plan(Path(plan), read_inputs(inputs), steps, timeout_s, on_progress or (lambda stage: None))
+    return run_plan(plan, read_inputs(inputs), steps, timeout, on_progress or (lambda stage: None))

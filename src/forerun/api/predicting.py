@@ -10,6 +10,8 @@ from forerun.collector import collector_paused
 from forerun.costs.model import CostModel
 from forerun.estimate.analytical import AnalyticalCostEstimator
 from forerun.estimate.prediction import Prediction
+from forerun.graph.workload import Workload
+from forerun.hardware.cluster import Cluster
 from forerun.hardware.targets import Target, load_cluster
 
 
@@ -53,17 +55,7 @@ def predict(
 
     `on` defaults to this machine or, for a plan, to the cluster and the costs that it was made for.
     """
-    # A mistaken target is refused before a large model is read.
-    cluster = None if on is None else load_cluster(on, threads=threads)
-    source, options = read_once(model, costs, options)
-    workload = load(source, **options)
-    if cluster is None and (plan := workload.planned):
-        cluster = plan.cluster
-        costs = plan.costs(workload, cluster) if costs == "auto" else costs
-    cluster = cluster or load_cluster(threads=threads)
-    if threads and all(device.kind in ("gpu", "tpu") for device in cluster.devices):
-        logging.getLogger("forerun").warning("--threads is for CPUs, and changes nothing here")
-    cluster = cluster.with_tf32() if tf32 else cluster
+    workload, cluster, costs = load_for(model, on, costs, threads, tf32, probe, options)
     if has_modes(workload.model):
         from forerun.api.language import predict_language_model
 
@@ -73,3 +65,27 @@ def predict(
     )
     estimator.initialize(workload)
     return estimator.predict_costs(workload.graph)
+
+
+@collector_paused()
+def load_for(
+    model: object,
+    on: Target | None,
+    costs: str | PathLike[str] | CostModel,
+    threads: int | None,
+    tf32: bool,
+    probe: bool,
+    options: LoadOptions,
+) -> tuple[Workload, Cluster, str | PathLike[str] | CostModel]:
+    """The workload, and the cluster and the costs to predict it with: by default, a plan's own."""
+    # A mistaken target is refused before a large model is read.
+    cluster = None if on is None else load_cluster(on, threads=threads)
+    source, options = read_once(model, costs, options)
+    workload = load(source, **options)
+    if cluster is None and (plan := workload.planned):
+        cluster = plan.cluster
+        costs = plan.costs(workload, cluster, probe=probe) if costs == "auto" else costs
+    cluster = cluster or load_cluster(threads=threads)
+    if threads and all(device.kind in ("gpu", "tpu") for device in cluster.devices):
+        logging.getLogger("forerun").warning("--threads is for CPUs, and changes nothing here")
+    return workload, cluster.with_tf32() if tf32 else cluster, costs

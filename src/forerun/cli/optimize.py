@@ -6,10 +6,10 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from forerun.cli import options
+from forerun.cli.limits import Limits
 from forerun.cli.output import check_destination, say
 from forerun.cli.results import Report, print_result, write_report
 from forerun.errors import InputError
-from forerun.units import parse_time_ns
 
 
 def optimize(
@@ -36,60 +36,57 @@ def optimize(
         bool, Option("--portable", help="Write the model's own nodes, never ONNX Runtime's rewriting.")
     ] = False,
     binding: options.Binding,
-    costs: options.Costs = "auto",
-    threads: options.Threads = None,
-    tf32: options.Tf32 = False,
-    learn_shapes: options.LearnShapes = False,
+    pricing: options.Pricing,
+    limits: Limits,
     report: Report = None,
     as_json: options.Json = False,
 ) -> None:
     """Find a better placement, pipeline or order, and say how far from the best it can be."""
+    from rich.console import Console
+
     from forerun.api.optimizing import optimize
     from forerun.optimizers.goals import goal_named, shortfalls
     from forerun.optimizers.plans.location import check_plan_destination
     from forerun.report.plans import plan_summary, search_progress
     from forerun.units import format_bytes
 
+    if portable and not output:
+        raise InputError("--portable says how a plan is written, so it needs -o PLAN_DIR")
     if output:
-        check_plan_destination(output.expanduser(), (model, on, costs))
-    check_destination(report, model, on, costs)
+        check_plan_destination(output.expanduser(), (model, on, pricing.costs))
+    check_destination(report, model, on, pricing.costs)
     with search_progress(goal_named(goal)) as show_progress:
         plan = optimize(
             model,
             on,
             goal=goal,
-            time_limit=None if time_limit is None else parse_time_ns(time_limit) / 1e9,
+            time_limit=None if time_limit is None else options.seconds("--time-limit", time_limit),
             seed=seed,
             iterations=iterations,
             contiguous=not unrestricted,
             optimizers=optimizer or (),
-            costs=costs,
-            threads=threads,
-            tf32=tf32,
-            static_shapes=not learn_shapes,
             on_progress=show_progress,
+            **pricing.options(),
             **binding.options(),
         )
     if output:
-        plan.save(output, portable=portable)
+        with Console(stderr=True).status("writing the plan"):
+            plan.save(output, portable=portable)
     write_report(report, plan)
     print_result(plan, as_json, lambda: plan_summary(plan, on, output))
     for device, size in shortfalls(plan.prediction_after).items():
         say("failed", f"the best plan found does not fit: {device} is short of {format_bytes(size)}")
+    limits.enforce(plan.prediction_after)
     if not plan.fits:
         raise Exit(1)
 
 
 def run(
-    plan: Annotated[Path, Argument(metavar="PLAN_DIR", help="What `forerun optimize -o` wrote.")],
+    plan: Annotated[Path, Argument(metavar="PLAN_DIR", help="A plan's folder, or its plan.json.")],
     *,
-    steps: Annotated[
-        int | None, Option(min=1, metavar="N", help="Timed samples. Default: two seconds of them.")
-    ] = None,
-    inputs: Annotated[
-        Path | None, Option(metavar="FILE.npz", help="Inputs by name, in place of made-up ones.")
-    ] = None,
-    timeout: Annotated[str, Option(metavar="SECONDS", help="The limit for loading, and for timing.")] = "600",
+    steps: options.Steps = None,
+    inputs: options.Inputs = None,
+    timeout: options.Timeout = options.DEFAULT_TIMEOUT,
     as_json: options.Json = False,
 ) -> None:
     """Carry out a plan here, check its outputs against the original model, and measure it."""
@@ -98,10 +95,9 @@ def run(
     from forerun.api.optimizing import run
     from forerun.report.plans import run_summary
 
-    if not (timeout_ns := parse_time_ns(timeout)):
-        raise InputError("--timeout must be above 0")
+    seconds = options.seconds("--timeout", timeout)
     with Console(stderr=True).status("reading") as status:
-        result = run(plan, steps=steps, inputs=inputs, timeout_s=timeout_ns / 1e9, on_progress=status.update)
+        result = run(plan, steps=steps, inputs=inputs, timeout=seconds, on_progress=status.update)
     print_result(result, as_json, lambda: run_summary(result))
     for check in result.outputs:
         if check.matches is False:

@@ -35,7 +35,8 @@ class Attempt:
 
     optimizer: str
     verdict: Verdict
-    score: float | None = None
+    score: int | None = None
+    """The goal's figure, if it proposed a graph that can be used."""
     reason: str = ""
 
 
@@ -152,9 +153,9 @@ class Driver:
         if kept:
             self._tell_of_moved_pins(optimizer, graph)
             self.best, self.after = self._frame.with_graph(graph), prediction
-        score = figure(prediction, self._goal) if prediction.fits or self._goal == "memory" else math.inf
+        score = figure(prediction, self._goal) if prediction.fits or self._goal == "memory" else None
         self.attempts.append(Attempt(optimizer.name, "kept" if kept else "no gain", score))
-        optimizer.feedback(self._cluster, seen, proposal, score)
+        optimizer.feedback(self._cluster, seen, proposal, math.inf if score is None else score)
         return True
 
     def _tell_of_moved_pins(self, optimizer: GraphOptimizer, graph: Graph) -> None:

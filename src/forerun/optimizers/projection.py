@@ -1,6 +1,6 @@
 """Between the user's nodes and the nodes that run, which a runtime may have folded and fused."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -87,3 +87,9 @@ def own_nodes(graph: Graph) -> list[int]:
     implicit = np.array([op.implicit for op in graph.ops])[graph.op_index]
     nodes: list[int] = np.flatnonzero(~implicit | (np.diff(graph.input_start) > 0)).tolist()
     return nodes
+
+
+def devices_of(graph: Graph, nodes: Iterable[int]) -> dict[str, str]:
+    """By the name of each of these nodes, the device that it asks for."""
+    index = graph.device_index.tolist()
+    return {graph.names[node]: graph.device_names[index[node]] for node in nodes}

@@ -17,6 +17,9 @@ class OnRuntimeGraph(CostModel):
         self.costs, self._recycling = costs, recycling
         self.name, self.caveat = costs.name, costs.caveat
 
+    def for_one_workload(self) -> CostModel:
+        return OnRuntimeGraph(self.costs.for_one_workload(), recycling=self._recycling)
+
     def settle(self, workload: Workload) -> Workload:
         return self.costs.settle(workload)
 
@@ -24,11 +27,15 @@ class OnRuntimeGraph(CostModel):
         from forerun.runtimes.onnxruntime.as_run import as_run
 
         ran = self.costs.as_run(workload, cluster)
+        self.caveat = self.costs.caveat
         ran = ran if ran.origins else as_run(ran)
         return ran if self._recycling else replace(ran, reuses=in_place_only(ran))
 
     def price(self, op: Op, device: Device) -> Costs:
         return self.costs.price(op, device)
+
+    def host_ns(self, op: Op, device: Device) -> int:
+        return self.costs.host_ns(op, device)
 
     def warnings(self, op: Op, device: Device) -> list[str]:
         return self.costs.warnings(op, device)
@@ -42,6 +49,8 @@ class OnRuntimeGraph(CostModel):
 
 def in_place_only(workload: Workload) -> dict[str, str]:
     """Of the workload's reuses, those in which a node writes over its own input."""
+    if not workload.reuses:
+        return {}
     buffers: dict[str, str] = {}
     in_place: dict[str, str] = {}
     for node in workload.graph:

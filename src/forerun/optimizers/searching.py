@@ -8,15 +8,17 @@ import numpy as np
 
 from forerun.compiled import Indices
 from forerun.costs.model import CostModel
+from forerun.estimate.analytical import AnalyticalCostEstimator
 from forerun.estimate.cost_models import cost_model
+from forerun.estimate.estimator import CostEstimator
 from forerun.estimate.priced import Priced
 from forerun.graph.graph import Graph
-from forerun.graph.workload import Workload
+from forerun.graph.workload import Policy, Workload
 from forerun.hardware.cluster import Cluster
 from forerun.hardware.placer import groups_of
 from forerun.optimizers.bodies import inseparable
 from forerun.optimizers.interface import GraphOptimizer
-from forerun.optimizers.projection import projected
+from forerun.optimizers.projection import devices_of, projected
 from forerun.optimizers.runtime_graph import in_place_only
 from forerun.optimizers.search import Budget, Goal, Problem, Progress, Solution, solve
 from forerun.schedule.program import Program, lower
@@ -31,6 +33,8 @@ class Search(GraphOptimizer):
 
     uses_function_library = True
     grace_s = None  # it keeps its deadline, but may first have to compile its kernels
+    reorders = True
+    """Whether a plan's order may be another than the model's own."""
 
     def __init__(
         self,
@@ -42,61 +46,70 @@ class Search(GraphOptimizer):
         iterations: int | None = None,
         on_progress: Callable[[Progress], object] | None = None,
     ) -> None:
-        self._goal, self._costs, self._contiguous = goal, costs, contiguous
+        self.goal, self._costs, self._contiguous = goal, costs, contiguous
         self._seed, self._iterations, self._on_progress = seed, iterations, on_progress
+        self._estimators: list[AnalyticalCostEstimator] = []
         self.withheld: Mapping[str, int] = {}
         """Bytes to leave free on each device, for overheads that the search cannot see."""
-        self.priced: Priced | None = None
-        """Saves pricing the graph again, if it is of the one that is to be searched."""
         self.solution: Solution | None = None
         """Of the last call, with its lower bound."""
 
     @property
     def name(self) -> str:
-        return self._goal
+        return self.goal
+
+    def estimator(self, cluster: Cluster, policy: str | None) -> CostEstimator:
+        """One that says what `predict` does. The search does not price again what that has priced."""
+        self._estimators.append(AnalyticalCostEstimator(cluster, costs=self._costs, policy=policy))
+        return self._estimators[-1]
 
     def optimize(self, cluster: Cluster, workload: Workload) -> Graph | None:
-        priced = self.priced
-        if priced is None or priced.written is not workload.graph:
-            priced = Priced.of(workload, cluster, cost_model(self._costs, workload, cluster))
-        nodes = priced.program.nodes
-        if not len(nodes):
+        priced, placement, policy = self._start(cluster, workload)
+        if not len(nodes := priced.program.nodes):
             return None
-        start = priced.place(workload.graph)[nodes]
-        allowed = priced.placer.allowed(
-            priced.cut.graph, priced.can_run | ~_is_among(nodes, priced.cut.graph)
-        )
-        allowed, leaders = allowed[nodes], _leaders(workload, priced)
+        start, graph = placement[nodes], priced.cut.graph
+        allowed = priced.placer.allowed(graph, priced.can_run | ~_is_among(nodes, graph))[nodes]
+        leaders = _leaders(workload, priced)
         unled = leaders < 0
         allowed[unled] = start[unled, None] == np.arange(len(cluster.devices))
         problem = Problem(
             self._program(priced),
-            self._goal,
+            self.goal,
             allowed=allowed,
             groups=_groups(workload, leaders),
             placement=start,
-            order=order_taken(simulate(priced.program, start, priced.policy)),
+            order=order_taken(simulate(priced.program, start, policy)),
             contiguous=self._contiguous,
         )
-        self.solution = found = solve(problem, self._budget())
-        return projected(
-            workload.graph,
-            priced.program,
-            priced.workload.origins,
-            priced.placer,
-            found.placement,
-            found.order,
+        self.solution = found = self._solve(problem, priced)
+        origins = priced.workload.origins
+        graph = projected(
+            workload.graph, priced.program, origins, priced.placer, found.placement, found.order
         )
+        return graph if self.reorders else workload.graph.with_devices(devices_of(graph, range(len(graph))))
+
+    def _start(self, cluster: Cluster, workload: Workload) -> tuple[Priced, Indices, Policy]:
+        """How the workload runs as it stands."""
+        for estimator in self._estimators:
+            if (priced := estimator._priced) and priced.written is workload.graph:
+                return priced, priced.place(workload.graph), estimator._policy or priced.policy
+        priced = Priced.of(workload, cluster, cost_model(self._costs, workload, cluster))
+        return priced, priced.place(workload.graph), priced.policy
+
+    def _graph(self, priced: Priced) -> Graph:
+        """The graph whose edges bind the order."""
+        return priced.program.graph
 
     def _program(self, priced: Priced) -> Program:
         """Which dead buffer a runtime hands on depends on the order, so the search assumes none."""
-        program = priced.program
-        if priced.workload.reuses:
+        program, graph = priced.program, self._graph(priced)
+        if priced.workload.reuses or graph is not program.graph:
             program = lower(
-                program.graph,
+                graph,
                 priced.cut.fetches,
                 program.cluster,
                 priced.prices.durations(),
+                conventions=priced.model.conventions,
                 reuses=in_place_only(priced.workload),
             )
         devices = [
@@ -105,16 +118,19 @@ class Search(GraphOptimizer):
         ]
         return replace(program, cluster=replace(program.cluster, devices=devices))
 
-    def _budget(self) -> Budget:
+    def _solve(self, problem: Problem, priced: Priced) -> Solution:
+        deadline = self.deadline
+
         def report(progress: Progress) -> None:
-            if self.deadline_exceeded():
+            # The budget keeps the time, without what compiling takes. Only Ctrl-C moves the deadline.
+            if self.deadline != deadline:
                 budget.stop.set()
             if self._on_progress:
                 self._on_progress(progress)
 
-        left_s = None if self.deadline is None else max(self.deadline - time.time(), _LEAST_S)
+        left_s = None if deadline is None else max(deadline - time.time(), _LEAST_S)
         budget = Budget(time_limit_s=left_s, iterations=self._iterations, seed=self._seed, on_progress=report)
-        return budget
+        return solve(problem, budget)
 
 
 def order_taken(timeline: Timeline) -> np.ndarray:

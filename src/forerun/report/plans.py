@@ -13,6 +13,7 @@ from rich.progress import Progress as Display
 from rich.table import Table
 from rich.text import Text
 
+from forerun.errors import some_of
 from forerun.optimizers.goals import shortfalls
 from forerun.optimizers.plans.plan import Plan
 from forerun.optimizers.plans.running import PlanRun
@@ -41,7 +42,8 @@ def search_progress(goal: Goal) -> Iterator[Callable[[Progress], None]]:
     def report(progress: Progress) -> None:
         nonlocal due
         best = "nothing fits yet" if progress.value is None else f"best {_formatted(progress.value, goal)}"
-        line = f"{best}, bound {_formatted(progress.lower_bound, goal)}; Ctrl-C keeps the best so far"
+        hint = "Ctrl-C keeps the best so far" if progress.fraction < 1 else "predicting the plan"
+        line = f"{best}, bound {_formatted(progress.lower_bound, goal)}; {hint}"
         display.update(task, description=line, total=1, completed=progress.fraction)
         if not console.is_terminal and time.monotonic() > due:
             due = time.monotonic() + _LOG_EVERY_S
@@ -72,6 +74,8 @@ def _change(before: int, after: int, goal: Goal) -> str:
         return "no change" if after == before else f"{after / max(before, 1) - 1:.0%} more"
     if goal == "memory" or not after:
         return f"{_formatted(before - after, goal)} less, {1 - after / before:.1%}"
+    if before < 1.01 * after:
+        return f"{_formatted(before - after, goal)} less"
     return f"{before / after:.2f} times {'the throughput' if goal == 'throughput' else 'as fast'}"
 
 
@@ -100,6 +104,8 @@ def _remarks(plan: Plan) -> Iterator[Line]:
     for each in plan.suggestions:
         saved = format_bytes(plan.after - each.peak_bytes)
         yield "try", f"the session option {each.option} would save {saved}: {format_bytes(each.peak_bytes)}"
+    if plan.device_map and len(plan.devices) > 1:
+        yield "device_map", _modules_by_device(plan.device_map)
     if plan.method != "start":
         yield "found by", plan.method
     if plan.interrupted:
@@ -112,6 +118,22 @@ def _remarks(plan: Plan) -> Iterator[Line]:
         yield "optimizers", "; ".join(f"{name}: {verdict}" for name, verdict in verdicts.items())
     for note in plan.notes[:_MOST_ROWS]:
         yield "note", note
+
+
+def _modules_by_device(device_map: dict[str, int | str]) -> str:
+    """Numbered layers that follow each other are one entry."""
+    runs: dict[int | str, list[list[str]]] = {}
+    for module, device in device_map.items():
+        own, (stem, _, number) = runs.setdefault(device, []), module.rpartition(".")
+        if number.isdecimal() and own and own[-1][-1] == f"{stem}.{int(number) - 1}":
+            own[-1].append(module)
+        else:
+            own.append([module])
+
+    def entry(run: list[str]) -> str:
+        return run[0] if len(run) == 1 else f"{run[0]}-{run[-1].rpartition('.')[2]}"
+
+    return "; ".join(f"{device}: {some_of(map(entry, own))}" for device, own in runs.items())
 
 
 def _devices(plan: Plan) -> Table:

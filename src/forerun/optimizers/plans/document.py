@@ -1,21 +1,18 @@
 """plan.json."""
 
-import json
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, GetPydanticSchema, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, GetPydanticSchema
 from typing_extensions import TypedDict
 
 from forerun.errors import InputError
-from forerun.files import about, read_text
 from forerun.graph.workload import Bindings, Policy
 from forerun.hardware.cluster import MAX_DEVICES, Device, Link
-from forerun.optimizers.plans.location import FORMAT, PLAN_FILE
+from forerun.optimizers.plans.location import PLAN_FILE, WRITER
 from forerun.optimizers.search import Goal
-from forerun.validation import check_version, explain
+from forerun.validation import read_stored
 
-VERSION = 1
 _MOST_BYTES = 2 << 30
 
 
@@ -35,12 +32,11 @@ class _Record(BaseModel):
 
 
 class Source(_Record):
-    """A model in the plan's folder or, if it is not a file, the name that it is loaded by."""
+    """A model in the plan's folder."""
 
-    file: _File | None = None
+    file: _File
     sha256: str | None = None
     """Of a single file. External weights are left out."""
-    reference: Annotated[str, Field(pattern="^(?i:hf):")] | None = None
     bindings: Bindings = Bindings()
     as_read: bool = True
     """False if forerun wrote the file, which then lacks the nodes that no fetch needs."""
@@ -82,7 +78,7 @@ class Tie(_Record):
 
 class PlanFile(_Record):
     format: Literal["forerun-plan"] = "forerun-plan"
-    version: int = VERSION
+    version: int = 1
     model: str
     model_format: str
     goal: Goal
@@ -101,6 +97,7 @@ class PlanFile(_Record):
     """Of the machine that "local" meant."""
     costs: str
     costs_file: _File | None = None
+    probe: bool = False
     runtime_graph: bool = False
     """Whether the costs apply to the graph that ONNX Runtime runs, though they do not ask for that."""
     policy: Policy
@@ -108,22 +105,10 @@ class PlanFile(_Record):
     tied_to: Tie | None = None
     stages: list[StageFile] = []
     files: list[_File] = []
+    device_map: dict[str, int | str] | None = None
     placement: dict[str, str]
     order: list[str]
 
 
 def read_document(folder: Path) -> PlanFile:
-    with about(folder / PLAN_FILE):
-        try:
-            document = json.loads(read_text(folder / PLAN_FILE, _MOST_BYTES))
-        except InputError:
-            raise
-        except (ValueError, RecursionError):
-            raise InputError("it is damaged or truncated: it is not whole JSON") from None
-        if not isinstance(document, dict) or document.get("format") != FORMAT:
-            raise InputError(f'it is not a plan: it lacks "format": "{FORMAT}"')
-        check_version(document.get("version"), VERSION)
-        try:
-            return PlanFile.model_validate(document)
-        except ValidationError as error:
-            raise explain(error, document, ()) from None
+    return read_stored(folder / PLAN_FILE, PlanFile, what="a plan", writer=WRITER, most_bytes=_MOST_BYTES)

@@ -16,7 +16,13 @@ from forerun.runtimes.pipeline import Opener, Stage
 ORIGINAL = "original"
 """The folder in a plan that holds a copy of the model."""
 
-_BY_FORMAT = {"onnx": "OnnxFiles", "tensorflow": "TensorFlowFiles", "tasks": "TaskFiles"}
+_BY_FORMAT = {
+    "onnx": "OnnxFiles",
+    "tensorflow": "TensorFlowFiles",
+    "torch": "TorchFiles",
+    "hf": "HfFiles",
+    "tasks": "TaskFiles",
+}
 
 
 class Stages(NamedTuple):
@@ -37,6 +43,8 @@ class ModelFiles:
     """Serves a format that forerun only reads: its plan can be predicted, and is carried out by the user."""
 
     suffix = ""
+    to_carry_out = "its plan.json lists none"
+    """What to tell someone who wants to run a plan that has no stages."""
 
     def copy(self, workload: Workload, folder: Path) -> Path | None:
         """Put the model that the workload was read from in `folder`. None if it came from no file."""

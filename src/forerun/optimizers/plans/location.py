@@ -13,6 +13,8 @@ from forerun.files import about
 
 FORMAT = "forerun-plan"
 PLAN_FILE = "plan.json"
+WRITER = "forerun optimize MODEL -o FOLDER"
+_HEAD_BYTES = 1 << 20  # the format comes first, unless an editor has sorted the keys
 
 
 def is_plan(source: str | PathLike[str]) -> bool:
@@ -21,7 +23,7 @@ def is_plan(source: str | PathLike[str]) -> bool:
     with suppress(OSError, ValueError):
         if path.name == PLAN_FILE and path.is_file():
             with path.open("rb") as file:
-                return FORMAT.encode() in file.read(200)
+                return f'"{FORMAT}"'.encode() in file.read(_HEAD_BYTES)
         return (path / PLAN_FILE).is_file()
     return False
 
@@ -30,7 +32,7 @@ def plan_folder(source: str | PathLike[str]) -> Path:
     path = Path(source).expanduser()
     if not is_plan(path):
         cause = f"it is not a folder with a {PLAN_FILE}" if path.exists() else "there is no such folder"
-        raise InputError(f"{path}: {cause}; `forerun optimize MODEL -o FOLDER` writes a plan")
+        raise InputError(f"{path}: {cause}; `{WRITER}` writes a plan")
     return path if path.is_dir() else path.parent
 
 

@@ -4,11 +4,11 @@ import time
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from os import PathLike
 
 from forerun.collector import collector_paused
 from forerun.costs.model import CostModel
 from forerun.errors import InputError
-from forerun.estimate.analytical import AnalyticalCostEstimator
 from forerun.estimate.cost_models import cost_model
 from forerun.estimate.prediction import Prediction
 from forerun.graph.graph import Graph
@@ -16,110 +16,118 @@ from forerun.graph.workload import Workload
 from forerun.hardware.cluster import Cluster, Device
 from forerun.hardware.local import LOCAL
 from forerun.optimizers.bodies import format_of
-from forerun.optimizers.driver import Driver
+from forerun.optimizers.driver import Driver, deadline_after
 from forerun.optimizers.goals import figure, shortfalls
 from forerun.optimizers.interface import GraphOptimizer
-from forerun.optimizers.plans.plan import Plan, Setting, Suggestion
-from forerun.optimizers.projection import own_nodes, projected
+from forerun.optimizers.plans.plan import Plan, Setting
+from forerun.optimizers.plans.remarks import notes, suggestions
+from forerun.optimizers.projection import devices_of, own_nodes, projected
 from forerun.optimizers.runtime_graph import OnRuntimeGraph
 from forerun.optimizers.search import Goal, NoFitError
 from forerun.optimizers.searching import Search, order_taken
+from forerun.schedule.simulate import policy_named
 from forerun.units import format_bytes
 
 _MOST_REFITS = 3
 _LEAST_SHARE = 0.3  # of the time limit, which the search has however long the reading took
 _LEAST_S = 0.2
-_FEW = 8
-_WORTH_SUGGESTING = 0.99
 
 
 @dataclass(frozen=True)
 class Planned:
-    """What `Workload.planned` holds for a plan in memory."""
+    """What `Workload.planned` holds for a plan in memory. `reading.Stored` is its match for a saved one."""
 
     cluster: Cluster
     model: CostModel
+    named_costs: str | PathLike[str] | CostModel
+    probed: bool
 
-    def costs(self, workload: Workload, cluster: Cluster) -> CostModel:
-        return self.model
+    def costs(self, workload: Workload, cluster: Cluster, *, probe: bool = False) -> CostModel:
+        return cost_model(self.named_costs, workload, cluster, probe=True) if probe else self.model
 
     def applied_to(self, workload: Workload) -> Workload:
         raise InputError("a plan in memory is for one size; save it, and load its folder at another")
 
 
-def costs_for(setting: Setting, goal: Goal) -> CostModel:
+def costs_for(
+    goal: Goal, workload: Workload, cluster: Cluster, costs: str | PathLike[str] | CostModel, probe: bool
+) -> CostModel:
     """An order is worth something only against the runtime's own, so memory is planned on its graph."""
-    workload, cluster = setting.given, setting.cluster
-    model = cost_model(setting.costs, workload, cluster)
+    model = cost_model(costs, workload, cluster, probe=probe)
     here = all(device.like == LOCAL for device in cluster.devices)
-    if goal == "memory" and setting.costs == "auto" and here and format_of(workload) == "onnx":
+    if goal == "memory" and costs == "auto" and here and format_of(workload) == "onnx":
         return OnRuntimeGraph(model)
     return model
 
 
-def make_plan(
-    setting: Setting,
-    goal: Goal,
-    model: CostModel,
-    optimizers: Sequence[GraphOptimizer],
-    search: Search,
-    deadline: float | None,
-    time_limit: float | None,
-) -> Plan:
-    cluster, started = setting.cluster, time.time()
-    as_given = AnalyticalCostEstimator(cluster, costs=model)
-    with collector_paused():
-        driver = Driver(cluster, setting.given, as_given, goal)
-        search.priced = as_given._priced
-        figure(driver.before, "memory")  # part of any scoring, as it says what fits
-    scoring_s = time.time() - started  # the result will take as long
+class Allowance:
+    """Shares out a time limit, which runs from when this is made."""
 
-    def due(share: float = 1) -> float | None:
+    def __init__(self, time_limit: float | None) -> None:
+        self._limit_s, self._deadline = time_limit or 0, deadline_after(time_limit)
+
+    def keep_back(self, seconds: float) -> None:
+        if self._deadline is not None:
+            self._deadline -= seconds
+
+    def due(self, share: float = 1) -> float | None:
         """The deadline for a step that may have this share of the time that is left."""
-        if deadline is None or time_limit is None:
+        if self._deadline is None:
             return None
-        left_s = max(deadline - scoring_s - time.time(), _LEAST_SHARE * time_limit, _LEAST_S)
-        return time.time() + share * left_s
+        return time.time() + share * max(self._deadline - time.time(), _LEAST_SHARE * self._limit_s, _LEAST_S)
 
-    driver.run(optimizers, due(0.5))
+
+def make_plan(
+    setting: Setting, optimizers: Sequence[GraphOptimizer], search: Search, allowance: Allowance
+) -> Plan:
+    cluster, goal, started = setting.cluster, search.goal, time.time()
+    with collector_paused():
+        driver = Driver(cluster, setting.given, search.estimator(cluster, setting.policy), goal)
+        figure(driver.before, "memory")  # part of any scoring, as it says what fits
+    allowance.keep_back(time.time() - started)  # scoring the result will take as long
+
+    driver.run(optimizers, allowance.due(0.5))
     start, unordered = driver.best, driver.after
 
     # An order that is as good as a policy is better to hand over, as anything can follow it.
-    in_order = AnalyticalCostEstimator(cluster, costs=model, policy="in-order")
-    frame = replace(start, policy="in-order", keeps_order=True)
-    driver.score_with(in_order, frame, keep_ties=unordered.policy != "in-order")
+    frame = replace(start, policy="in-order", keeps_order=search.reorders)
+    driver.score_with(search.estimator(cluster, "in-order"), frame, keep_ties=unordered.policy != "in-order")
 
     @collector_paused()
     def search_once() -> None:
-        driver.run([search], due(), rounds=1, strict=True, start=start)
+        driver.run([search], allowance.due(), rounds=1, strict=True, start=start)
 
     search_once()
     proved = search.solution
     if goal != "memory":
-        _refit(driver, search, search_once, cluster.devices, model)
+        _refit(driver, search, search_once, cluster.devices, setting.model)
 
     after, changed = driver.after, driver.after is not unordered
-    graph = driver.best.graph if changed else _as_simulated(start, after, model)
+    graph = driver.best.graph if changed else _as_simulated(start, after)
     # To Grappler, inputs and weights are ops with a device and a turn like any other.
-    own = range(len(graph)) if model.conventions else own_nodes(graph)
-    placement = {graph.names[node]: graph.device_names[graph.device_index[node]] for node in own}
-    workload = driver.best if changed else start.with_graph(start.graph.with_devices(placement))
-    # A bound that the result beats was for another problem: a scope that the start lies outside, say.
-    holds = proved is not None and proved.lower_bound <= figure(after, goal)
+    placement = devices_of(graph, range(len(graph)) if setting.model.conventions else own_nodes(graph))
+    workload = replace(
+        driver.best if changed else start.with_graph(start.graph.with_devices(placement)),
+        policy=policy_named(after.policy),
+        planned=Planned(cluster, setting.model, setting.costs, setting.probe),
+    )
+    # A start that lies outside the search's scope may beat its bound. Without a scope, that bound is void.
+    if proved and proved.lower_bound > figure(after, goal) and not proved.scope:
+        proved = None
     return Plan(
         goal,
         driver.before,
         after,
-        lower_bound=proved.lower_bound if proved and holds else 0,
-        scope=_scope(proved.scope, setting) if proved and holds else "",
+        lower_bound=min(proved.lower_bound, figure(after, goal)) if proved else 0,
+        scope=_scope(proved.scope, setting) if proved else "",
         method=search.solution.method if search.solution and changed else "start",
         interrupted=driver.interrupted,
         attempts=tuple(driver.attempts),
-        suggestions=_suggestions(workload, after, cluster, model) if goal == "memory" else (),
-        notes=_notes(workload, after, goal),
+        suggestions=suggestions(workload, after, setting) if goal == "memory" else (),
+        notes=notes(workload, after, goal),
         placement=placement,
         order=list(placement),
-        workload=replace(workload, planned=Planned(cluster, model)),
+        workload=workload,
         _setting=setting,
         _searched=start,
     )
@@ -167,44 +175,9 @@ def _overhead_when_full(device: Device, tried: Prediction, model: CostModel) -> 
     return room - bisect_right(range(1, room + 1), room, key=needed)
 
 
-def _as_simulated(workload: Workload, prediction: Prediction, model: CostModel) -> Graph:
+def _as_simulated(workload: Workload, prediction: Prediction) -> Graph:
     outcome = prediction._outcome
     timeline = outcome.timeline
-    placer = model.placer(timeline.program.cluster)
+    placer = outcome.model.placer(timeline.program.cluster)
     order = order_taken(timeline)
     return projected(workload.graph, timeline.program, outcome.origins, placer, timeline.run.placement, order)
-
-
-def _suggestions(
-    workload: Workload, after: Prediction, cluster: Cluster, model: CostModel
-) -> list[Suggestion]:
-    if not after._outcome.origins or format_of(workload) != "onnx":
-        return []
-    estimator = AnalyticalCostEstimator(cluster, costs=OnRuntimeGraph(model, recycling=False))
-    estimator.initialize(workload)
-    lower = estimator.predict_costs(workload.graph)
-    saves = _live_bytes(lower) < _WORTH_SUGGESTING * _live_bytes(after)
-    return [Suggestion("enable_mem_reuse=False", figure(lower, "memory"))] if saves else []
-
-
-def _live_bytes(prediction: Prediction) -> int:
-    fullest = max(prediction.devices.values(), key=lambda device: device.peak_bytes)
-    return fullest.peak_bytes - fullest.persistent_bytes
-
-
-def _notes(workload: Workload, after: Prediction, goal: Goal) -> list[str]:
-    notes = list(workload.notes if goal == "memory" else after.notes)
-    if goal != "memory" and len(after.devices) == 1:
-        notes.append("there is one device, so there is nothing to place; name more with --on, as in 2xlocal")
-    handovers = sum(link.transfers for link in after.links.values())
-    if goal == "latency" and handovers > _FEW and format_of(workload) == "onnx":
-        notes.append(
-            f"{handovers:,} tensors change device; the cost of a call for each stage is not predicted"
-        )
-    if goal == "memory" and format_of(workload) == "onnx":
-        notes.append(
-            "compared with ONNX Runtime's own order, on the graph that it runs"
-            if after._outcome.origins
-            else "compared with the file's order, on the graph as written; a runtime's own may do better"
-        )
-    return notes

@@ -13,23 +13,16 @@ from forerun.estimate.prediction import SCHEMA, Prediction
 from forerun.estimate.results import plain
 from forerun.graph.workload import Workload
 from forerun.hardware.cluster import Cluster
+from forerun.optimizers.bodies import format_of
 from forerun.optimizers.driver import Attempt
 from forerun.optimizers.goals import figure, unit_of
+from forerun.optimizers.plans.device_map import device_map
 from forerun.optimizers.search import Goal
 
 _KEYS = (
     *("model", "goal", "unit", "before", "after", "lower_bound", "gap", "optimal", "scope", "fits"),
-    *(
-        "method",
-        "interrupted",
-        "suggestions",
-        "attempts",
-        "warnings",
-        "notes",
-        "devices",
-        "placement",
-        "order",
-    ),
+    *("method", "interrupted", "suggestions", "attempts", "warnings", "notes"),
+    *("devices", "device_map", "placement", "order"),
 )
 
 
@@ -51,6 +44,10 @@ class Setting:
     cluster: Cluster
     costs: str | PathLike[str] | CostModel
     """As the caller named them."""
+    probe: bool
+    model: CostModel
+    policy: str | None
+    """For the model as it stands."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -122,6 +119,12 @@ class Plan(Displayable):
             name: {key: getattr(device, key) for key in keys}
             for name, device in self.prediction_after.devices.items()
         }
+
+    @cached_property
+    def device_map(self) -> dict[str, int | str] | None:
+        """For an `hf:` model: the placement as transformers' `from_pretrained` takes it."""
+        is_hf = format_of(self.workload) == "hf"
+        return device_map(self.workload.graph, self._setting.cluster) if is_hf else None
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""

@@ -1,14 +1,15 @@
 """Read a plan's folder back as a placed and ordered workload."""
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from os import PathLike
 from pathlib import Path
-from typing import Any
 
 from forerun.costs.model import CostModel
 from forerun.errors import InputError, suggest
+from forerun.estimate.analytical import AnalyticalCostEstimator
 from forerun.estimate.cost_models import cost_model
+from forerun.estimate.prediction import Prediction
 from forerun.files import about
 from forerun.formats.open import open_model
 from forerun.graph.graph import Graph
@@ -28,16 +29,38 @@ class Stored:
     document: PlanFile
     cluster: Cluster
 
-    def costs(self, workload: Workload, cluster: Cluster) -> CostModel:
-        document = self.document
-        chosen = self.folder / document.costs_file if document.costs_file else document.costs
+    @property
+    def named_costs(self) -> str | Path:
+        return self.folder / self.document.costs_file if self.document.costs_file else self.document.costs
+
+    @property
+    def probed(self) -> bool:
+        return self.document.probe
+
+    def costs(self, workload: Workload, cluster: Cluster, *, probe: bool = False) -> CostModel:
         try:
-            model = cost_model(chosen, workload, cluster)
+            model = cost_model(self.named_costs, workload, cluster, probe=probe or self.probed)
         except InputError as error:
             raise InputError(
                 f"the plan's costs cannot be had ({error}); choose others with --costs"
             ) from None
-        return OnRuntimeGraph(model) if document.runtime_graph else model
+        return OnRuntimeGraph(model) if self.document.runtime_graph else model
+
+    def bound(self, source: Source) -> Workload:
+        """One of the plan's models, at the plan's sizes and not yet placed."""
+        path = self.folder / source.file
+        if self.document.model_format != "hf":
+            return open_model(path).bind(source.bindings)
+        from forerun.formats import hf
+
+        with about(path):
+            path.stat()  # or else the name would be sought on the hub
+        on_cpu = all(device.kind == "cpu" for device in self.cluster.devices)
+        return replace(hf.read(str(path)), name=self.document.model, on_cpu=on_cpu).bind(source.bindings)
+
+    def workload(self) -> Workload:
+        source = self.document.rewritten or self.document.original
+        return self.applied_to(self.bound(source), exact=source.as_read)
 
     def applied_to(self, workload: Workload, *, exact: bool = False) -> Workload:
         """The plan's model, at any size, placed and ordered as planned."""
@@ -54,33 +77,26 @@ class Stored:
         )
 
 
-def load_plan(path: Path, given: Mapping[str, Any]) -> Workload:
-    """`given` are bindings that replace the plan's, to ask how it does at another size."""
-    folder = plan_folder(path)
+def read_plan(source: str | PathLike[str]) -> Stored:
+    folder = plan_folder(source)
     document = read_document(folder)
-    source = document.rewritten or document.original
-    workload = load_source(folder, source, given)
     with about(folder / PLAN_FILE):
         devices = [
             replace(each, calibration=each.calibration and folder / inside(str(each.calibration)))
             for each in document.devices
         ]
-        cluster = Cluster(devices, document.links)
-    return Stored(folder, document, cluster).applied_to(workload, exact=source.as_read and not given)
+        return Stored(folder, document, Cluster(devices, document.links))
 
 
-def load_source(folder: Path, source: Source, given: Mapping[str, Any]) -> Workload:
-    if not (location := source.reference or (source.file and folder / source.file)):
-        raise InputError(f"{folder / PLAN_FILE}: it names no model")
-    merged: dict[str, Any] = {
-        key: {**getattr(source.bindings, key), **value} if isinstance(value, Mapping) else value
-        for key, value in given.items()
-    }
-    return open_model(location).bind(replace(source.bindings, **merged))
+def predicted(workload: Workload, costs: CostModel) -> Prediction:
+    """Of a plan's workload, on the plan's cluster."""
+    estimator = AnalyticalCostEstimator(workload.planned.cluster, costs=costs)
+    estimator.initialize(workload)
+    return estimator.predict_costs(workload.graph)
 
 
 def _arranged(graph: Graph, document: PlanFile, cluster: Cluster, *, exact: bool) -> Graph:
-    """Unless `exact`, the plan may have nodes that this graph lacks."""
+    """Unless `exact`, the plan may have nodes that this graph lacks, and lack some that go with a group."""
     named = {*document.placement.values(), *(stage.device for stage in document.stages)}
     for device in sorted(named.difference(cluster.names))[:1]:
         raise InputError(f'it names an unknown device "{device}"{suggest(device, cluster.names)}')
@@ -88,7 +104,11 @@ def _arranged(graph: Graph, document: PlanFile, cluster: Cluster, *, exact: bool
     order = [name for name in document.order if exact or name in graph]
     if len(set(order)) < len(order):
         raise InputError(f'the order has "{Counter(order).most_common(1)[0][0]}" twice')
-    own = {graph.names[node] for node in own_nodes(graph)}
+    nodes = own_nodes(graph)
+    if (groups := graph.groups) and not (exact or document.keeps_order):
+        placed = {groups[graph.position(name)] for name in placement} - {""}
+        nodes = [node for node in nodes if groups[node] not in placed]
+    own = {graph.names[node] for node in nodes}
     for part, names in (("placement", placement), ("order", order)):
         for name in sorted(own.difference(names))[:1]:
             raise InputError(f'the {part} lacks node "{name}"')

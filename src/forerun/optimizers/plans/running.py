@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from forerun.errors import InputError, some_of
-from forerun.estimate.analytical import AnalyticalCostEstimator
+from forerun.estimate.measuring import MAX_STEPS
 from forerun.estimate.prediction import SCHEMA, Prediction
 from forerun.estimate.results import plain
 from forerun.files import about
@@ -19,7 +20,7 @@ from forerun.optimizers.plans.document import PlanFile
 from forerun.optimizers.plans.files import Runnable, files_for
 from forerun.optimizers.plans.location import PLAN_FILE
 from forerun.optimizers.plans.outputs import OutputCheck, check_output
-from forerun.optimizers.plans.reading import Stored, load_plan, load_source
+from forerun.optimizers.plans.reading import Stored, predicted, read_plan
 from forerun.optimizers.plans.writing import sha256
 from forerun.optimizers.search import Goal
 from forerun.runtimes.child import Child
@@ -28,8 +29,6 @@ from forerun.runtimes.pipeline import Stage, Trial, live_bytes
 from forerun.runtimes.shapes import check_room
 from forerun.runtimes.statistics import noise, robust_mean
 from forerun.runtimes.timing import MEMORY_ENVIRONMENT
-
-MAX_STEPS = 1_000_000
 
 _CHECKED_SAMPLES = 3
 
@@ -61,24 +60,27 @@ class PlanRun:
 
 
 def run_plan(
-    path: Path, given: Arrays, steps: int | None, timeout_s: float | None, tell: Callable[[str], object]
+    path: str | PathLike[str],
+    given: Arrays,
+    steps: int | None,
+    timeout_s: float | None,
+    tell: Callable[[str], object],
 ) -> PlanRun:
     if steps is not None and not 1 <= steps <= MAX_STEPS:
         raise InputError(f"steps must be from 1 to {MAX_STEPS:,}, not {steps}")
-    workload = load_plan(path, {})
-    stored: Stored = workload.planned
-    document = stored.document
+    stored = read_plan(path)
+    document, files = stored.document, files_for(stored.document.model_format)
     if not document.stages:
         raise InputError(
-            f"{stored.folder}: {document.model} has no ops that a runtime here can run in stages; "
-            f"`forerun predict {stored.folder}` simulates the plan"
+            f"{stored.folder}: a plan for {document.model} has no stages to run; {files.to_carry_out}, "
+            "and `forerun predict` simulates it"
         )
-    original = _original(stored)
+    workload, original = stored.workload(), _original(stored)
     check_room(original)
-    prediction = _predicted(workload)
+    prediction = predicted(workload, stored.costs(workload, stored.cluster))
     inputs = [make_inputs(original, given, seed) for seed in range(_CHECKED_SAMPLES)]
     with TemporaryDirectory(prefix="forerun-") as scratch:
-        runnable = files_for(document.model_format).runnable(stored, original, Path(scratch))
+        runnable = files.runnable(stored, original, Path(scratch))
         _check_stages(stored, runnable.stages, runnable.original, inputs[0])
 
         def child(**environment: str) -> Child:
@@ -129,20 +131,13 @@ def _try(
 
 def _original(stored: Stored) -> Workload:
     source = stored.document.original
-    if source.file and source.sha256:
+    if source.sha256:
         with about(path := stored.folder / source.file):
             if sha256(path) != source.sha256:
                 raise InputError(
                     "it has changed since the plan was made, so there is nothing to check against"
                 )
-    return load_source(stored.folder, source, {})
-
-
-def _predicted(workload: Workload) -> Prediction:
-    cluster = workload.planned.cluster
-    estimator = AnalyticalCostEstimator(cluster, costs=workload.planned.costs(workload, cluster))
-    estimator.initialize(workload)
-    return estimator.predict_costs(workload.graph)
+    return stored.bound(source)
 
 
 def _check_stages(stored: Stored, stages: Sequence[Stage], reference: Stage, inputs: Arrays) -> None:

@@ -9,9 +9,9 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
+from forerun.collector import collector_paused
 from forerun.costs.model import CostModel
 from forerun.errors import InputError
-from forerun.estimate.analytical import AnalyticalCostEstimator
 from forerun.graph.graph import Graph
 from forerun.graph.workload import Workload
 from forerun.hardware.cluster import Device
@@ -22,32 +22,35 @@ from forerun.optimizers.plans.document import PlanFile, Source
 from forerun.optimizers.plans.files import ORIGINAL, ModelFiles, files_for
 from forerun.optimizers.plans.location import PLAN_FILE, check_plan_destination, files_in, replacing
 from forerun.optimizers.plans.plan import Plan, Setting
-from forerun.optimizers.plans.reading import load_plan
+from forerun.optimizers.plans.reading import predicted, read_plan
 from forerun.optimizers.runtime_graph import OnRuntimeGraph
-from forerun.runtimes.calibration.calibrator import default_path, runtime_of
+from forerun.runtimes.calibration.stored import own_calibration
+
+_FROM_THE_PLAN = (
+    *("model", "goal", "unit", "before", "after", "lower_bound", "optimal", "scope"),
+    *("device_map", "placement", "order"),
+)
 
 
+@collector_paused()
 def write_plan(plan: Plan, folder: Path, portable: bool) -> None:
     setting, workload = plan._setting, plan.workload
     given, model_format = setting.given, format_of(setting.given)
     check_plan_destination(folder, (setting.source, getattr(given.model, "path", None), setting.costs))
-    files, model = files_for(model_format), workload.planned.model
+    files = files_for(model_format)
     with replacing(folder) as new:
         if model_format == "tasks":  # the placed graph holds all that the given one does
             original, rewritten = _written(files, workload, new / "tasks.json", new), None
         else:
-            original, rewritten = _original(files, setting, new), None
+            original, rewritten = _original(files, given, new), None
             if not _same_nodes(workload.graph, given.graph):
                 rewritten = _written(files, plan._searched, new / f"rewritten{files.suffix}", new)
         stages = files.stages(plan, new, portable)
-        costs, costs_file = _kept_costs(setting, model, new)
-        devices = _kept_devices(setting, model, new)
+        costs, costs_file = _kept_costs(setting, new)
+        devices = _kept_devices(setting, new)
         document = PlanFile(
             model_format=model_format,
-            **{
-                key: getattr(plan, key) for key in ("model", "goal", "unit", "before", "after", "lower_bound")
-            },
-            **{key: getattr(plan, key) for key in ("optimal", "scope", "placement", "order")},
+            **{key: getattr(plan, key) for key in _FROM_THE_PLAN},
             original=original,
             rewritten=rewritten,
             devices=devices,
@@ -55,7 +58,8 @@ def write_plan(plan: Plan, folder: Path, portable: bool) -> None:
             processor=processor_name() if any(device.like == LOCAL for device in devices) else None,
             costs=costs,
             costs_file=costs_file,
-            runtime_graph=isinstance(model, OnRuntimeGraph),
+            probe=setting.probe,
+            runtime_graph=isinstance(setting.model, OnRuntimeGraph),
             policy=workload.policy,
             keeps_order=workload.keeps_order,
             tied_to=stages.tied_to,
@@ -72,18 +76,11 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _original(files: ModelFiles, setting: Setting, folder: Path) -> Source:
-    given, source = setting.given, setting.source
+def _original(files: ModelFiles, given: Workload, folder: Path) -> Source:
     (folder / ORIGINAL).mkdir()
-    if given.model and _is_as_read(given):
-        if isinstance(source, str) and source[:3].lower() == "hf:":
-            local = Path(source[3:]).expanduser()
-            return Source(
-                reference=f"hf:{local.resolve()}" if local.is_dir() else source, bindings=given.bindings
-            )
-        if copy := files.copy(given, folder / ORIGINAL):
-            digest = sha256(copy) if copy.is_file() else None
-            return Source(file=copy.relative_to(folder).as_posix(), sha256=digest, bindings=given.bindings)
+    if given.model and _is_as_read(given) and (copy := files.copy(given, folder / ORIGINAL)):
+        digest = sha256(copy) if copy.is_file() else None
+        return Source(file=copy.relative_to(folder).as_posix(), sha256=digest, bindings=given.bindings)
     return _written(files, given, folder / ORIGINAL / f"model{files.suffix}", folder)
 
 
@@ -112,9 +109,9 @@ def _same_nodes(first: Graph, second: Graph) -> bool:
     )
 
 
-def _kept_costs(setting: Setting, model: CostModel, folder: Path) -> tuple[str, str | None]:
+def _kept_costs(setting: Setting, folder: Path) -> tuple[str, str | None]:
     """A name or a file that will give the same prices after this machine has been calibrated anew."""
-    costs = setting.costs
+    costs, model = setting.costs, setting.model
     if isinstance(costs, CostModel):
         return costs.name, None
     if (path := Path(costs).expanduser()).is_file() and (isinstance(costs, PathLike) or costs != model.name):
@@ -123,14 +120,13 @@ def _kept_costs(setting: Setting, model: CostModel, folder: Path) -> tuple[str, 
     return "roofline" if model.name == "roofline" else str(costs), None
 
 
-def _kept_devices(setting: Setting, model: CostModel, folder: Path) -> list[Device]:
+def _kept_devices(setting: Setting, folder: Path) -> list[Device]:
     """With their calibrations, this machine's included, copied into the plan."""
-    runtime = runtime_of(setting.given)
-    own = default_path(runtime) if runtime and "calibrated" in model.name else None
+    calibrated = "calibrated" in setting.model.name
     copies: dict[Path, Path] = {}
     devices = []
     for device in setting.cluster.devices:
-        path = device.calibration or (own if device.like == LOCAL else None)
+        path = device.calibration or (own_calibration(setting.given, device) if calibrated else None)
         if path and path.is_file() and path not in copies:
             copies[path] = Path(f"calibration-{len(copies)}.json")
             shutil.copyfile(path, folder / copies[path])
@@ -141,10 +137,7 @@ def _kept_devices(setting: Setting, model: CostModel, folder: Path) -> list[Devi
 def _check_reads_back(plan: Plan, folder: Path) -> None:
     """A graph that was built or rewritten in Python may hold what no file can."""
     try:
-        workload = load_plan(folder, {})
-        estimator = AnalyticalCostEstimator(plan._setting.cluster, costs=plan.workload.planned.model)
-        estimator.initialize(workload)
-        read = figure(estimator.predict_costs(workload.graph), plan.goal)
+        read = figure(predicted(read_plan(folder).workload(), plan._setting.model), plan.goal)
     except InputError as error:
         raise InputError(f"the graph cannot be written as a model that reads back: {error}") from None
     if read != plan.after:

@@ -1,0 +1,53 @@
+"""What a plan says besides its figures."""
+
+from forerun.estimate.prediction import Prediction
+from forerun.graph.workload import Workload
+from forerun.optimizers.bodies import format_of
+from forerun.optimizers.goals import figure
+from forerun.optimizers.plans.device_map import tied_apart
+from forerun.optimizers.plans.plan import Setting, Suggestion
+from forerun.optimizers.plans.reading import predicted
+from forerun.optimizers.runtime_graph import OnRuntimeGraph
+from forerun.optimizers.search import Goal
+
+_FEW = 8
+_WORTH_SUGGESTING = 0.99
+
+
+def suggestions(workload: Workload, after: Prediction, setting: Setting) -> list[Suggestion]:
+    if not after._outcome.origins or format_of(workload) != "onnx":
+        return []
+    lower = predicted(workload, OnRuntimeGraph(setting.model, recycling=False))
+    saves = _live_bytes(lower) < _WORTH_SUGGESTING * _live_bytes(after)
+    return [Suggestion("enable_mem_reuse=False", figure(lower, "memory"))] if saves else []
+
+
+def _live_bytes(prediction: Prediction) -> int:
+    fullest = max(prediction.devices.values(), key=lambda device: device.peak_bytes)
+    return fullest.peak_bytes - fullest.persistent_bytes
+
+
+def notes(workload: Workload, after: Prediction, goal: Goal) -> list[str]:
+    said, model_format = list(workload.notes if goal == "memory" else after.notes), format_of(workload)
+    if len(after.devices) == 1 and (goal != "memory" or model_format == "hf"):
+        said.append("there is one device, so there is nothing to place; name more with --on, as in 2xlocal")
+    handovers = sum(link.transfers for link in after.links.values())
+    if goal == "latency" and handovers > _FEW and model_format == "onnx":
+        said.append(f"{handovers:,} tensors change device; the call of each stage is not predicted")
+    if goal == "memory" and model_format == "onnx":
+        said.append(
+            "compared with ONNX Runtime's own order, on the graph that it runs"
+            if after._outcome.origins
+            else "compared with the file's order, on the graph as written; a runtime's own may do better"
+        )
+    if model_format == "torch" and workload.keeps_order:
+        said.append("PyTorch runs a program as it is written: put its nodes in the plan's order to get this")
+    if model_format == "torch" and handovers:
+        said.append("each device is taken to have a thread of its own that calls its ops")
+    if model_format == "hf":
+        said += [
+            f"transformers keeps tied weights together, so device_map has {reader} beside {owner}; "
+            "the figures are for a copy of that weight on each device"
+            for reader, owner in tied_apart(workload.graph).items()
+        ]
+    return said
