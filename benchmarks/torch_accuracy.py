@@ -6,7 +6,8 @@ Weights are random. True latency is the median of a plain loop, each model in a 
 turn with the passes of the calibration. True memory is every tensor that exists before a step, plus the rise
 in resident memory during it; "live" is that rise alone. It needs Linux.
 On a GPU each step waits for the device, the rise is that of torch's allocator, the batches are also 16 times
-larger, and the uncalibrated prediction is the catalogue's, if that lists the GPU.
+larger, and the uncalibrated prediction is the catalogue's, if that lists the GPU. All models together
+take about 16 GiB of it; on a smaller one, name a few.
 """
 
 import gc

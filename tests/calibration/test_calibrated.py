@@ -1,6 +1,7 @@
 """`calibrate`, and `predict` with what it writes."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,6 +13,7 @@ from forerun.runtimes.onnxruntime.calibrator import OnnxRuntimeCalibrator
 from forerun.runtimes.onnxruntime.kernels import SMALL_OP
 from tests.onnx_format.small_models import parse
 
+STORED = Path(__file__).with_name("stored")
 DEFAULT = "home/calibrations/onnxruntime.json"
 
 
@@ -164,6 +166,13 @@ def test_an_op_that_cannot_run_alone_stays_a_guess(home, altered):
     ]
 
 
+def test_the_price_of_a_search_follows_what_it_finds(altered):
+    model = parse("g (bool[300,300] x) => (int64[2,?] y) { y = NonZero (x) }")
+    none, most = (predict(model, costs=altered(), shapes={"y": (2, found)}) for found in (0, 90_000))
+    assert {none.nodes[0].basis, most.nodes[0].basis} == {"calibrated"}
+    assert most.latency_ns > 1.5 * none.latency_ns
+
+
 def test_an_unknown_size_leaves_no_range(altered):
     model = parse("g (float[300] x) => (int64[1,?] y) { y = NonZero (x) }")
     assert predict(model, costs=altered()).latency_range_ns is None
@@ -193,6 +202,20 @@ def test_a_bad_file_gets_one_line(cli, model, calibrated, write, change, cause):
 def test_a_file_saved_by_a_windows_editor_reads_the_same(model, calibrated, write):
     saved = write("saved.json", "\ufeff" + calibrated.read_text().replace("\n", "\r\n"))
     assert predict(model, costs=saved).latency_ns == predict(model, costs=calibrated).latency_ns
+
+
+def test_files_of_version_1_keep_opening(model):
+    """They are never made anew. The calibration lacks most classes, as an old one lacks later ones."""
+    calibrated = predict(model, costs=STORED / "calibration-1.json")
+    assert [node.basis for node in calibrated.nodes] == ["calibrated", "guess"]
+    assert predict(model, costs=STORED / "profile-1.json").latency_ns == 141_822 + 10_505
+
+
+def test_a_profile_of_another_size_names_the_difference(cli, tmp_path):
+    text = "g (double[8,8] a) => (double[8,8] y) { [first] h = MatMul (a, a)  [second] y = Tanh (h) }"
+    onnx.save(parse(text), tmp_path / "wide.onnx")
+    error = cli("predict", tmp_path / "wide.onnx", "--costs", STORED / "profile-1.json").error
+    assert '"first" gave float32[64,256], and here float64[8,8]' in error
 
 
 def test_a_damaged_default_is_passed_over_with_a_warning(cli, model, home, altered):

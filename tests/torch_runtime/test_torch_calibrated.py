@@ -29,6 +29,14 @@ def pictures():
     return nn.Sequential(*layers).eval(), torch.ones(1, 16, 96, 96)
 
 
+def sequences():
+    return nn.LSTM(64, 256, 2, bidirectional=True), torch.ones(64, 4, 64)
+
+
+def gated():
+    return nn.GRU(128, 128), torch.ones(50, 16, 128)
+
+
 @pytest.fixture(scope="module")
 def calibration(tmp_path_factory):
     path = tmp_path_factory.mktemp("calibration") / "torch.json"
@@ -47,7 +55,7 @@ def test_layouts_agree_with_torch(dims, random):
     assert strided == (steps not in ([], [1]))
 
 
-@pytest.mark.parametrize("make", [blocks, pictures])
+@pytest.mark.parametrize("make", [blocks, pictures, sequences, gated])
 def test_live_memory_is_that_which_torch_allocates(make):
     module, x = make()
     with torch.inference_mode(), torch.profiler.profile(profile_memory=True) as profile:
@@ -84,7 +92,7 @@ def test_causal_attention_skips_the_keys_past_each_block():
     assert kernel.terms["scores"] == 32 * (32 + 64 + 96 + 128)
 
 
-@pytest.mark.parametrize("make", [blocks, pictures])
+@pytest.mark.parametrize("make", [blocks, pictures, gated])
 def test_a_calibration_has_a_curve_for_every_usual_op(calibration, make):
     module, x = make()
     one, eight = (

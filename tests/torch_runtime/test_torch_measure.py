@@ -13,6 +13,7 @@ from forerun.errors import InputError
 from forerun.graph.builder import graph_of
 from forerun.runtimes.inputs import make_inputs
 from forerun.runtimes.runtime import Setup
+from forerun.runtimes.torch.as_run import as_run
 from forerun.runtimes.torch.measuring import RUNTIME
 
 torch = pytest.importorskip("torch")
@@ -96,6 +97,19 @@ def test_a_module_runs_itself_on_its_examples(opened):
     session = opened(forerun.load(net, example_inputs={"x": x, "scale": 3}))
     assert torch.equal(session.run(), net(x, scale=3))
     assert [kernel.name for kernel in session.profile(1)[0]] == ["linear", "relu_", "linear_1", "mul"]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_layers_that_torch_fuses_are_profiled_spelled_out(opened):
+    encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1)
+    inputs = {"src": torch.ones(2, 4, 16), "src_key_padding_mask": torch.arange(8).view(2, 4) > 5}
+    workload = forerun.load(encoder.eval(), example_inputs=inputs)
+    products = {node.name for node in workload.graph if node.op.work.matrix_flops}
+    session = opened(workload)
+    assert len(products) == 5
+    assert products <= {kernel.name for kernel in session.profile(1)[0]}
+    assert not session.run()[1, 2:].any()  # the timed run is the fused one, which leaves padding at zero
+    assert any("padding mask" in warning for warning in as_run(workload).warnings)
 
 
 def test_a_cut_program_runs_only_its_part(opened):

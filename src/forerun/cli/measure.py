@@ -1,8 +1,10 @@
 """`forerun measure` and `forerun compare`."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,7 +12,7 @@ from typer import Option
 
 from forerun.cli import options
 from forerun.cli.limits import Limits
-from forerun.cli.output import check_destination
+from forerun.cli.output import check_destination, say
 from forerun.cli.results import Outputs, Report, print_result, write_report
 
 if TYPE_CHECKING:
@@ -37,7 +39,7 @@ class Running:
 
     @contextmanager
     def options(self, binding: options.Binding) -> Iterator["MeasureOptions"]:
-        """While they are in use, a terminal shows what is being done."""
+        """While they are in use, a terminal shows what is being done, and a log gets a line for each step."""
         from rich.console import Console
 
         with Console(stderr=True).status("reading") as status:
@@ -49,7 +51,7 @@ class Running:
                 "steps": self.steps,
                 "inputs": self.inputs,
                 "timeout": options.seconds("--timeout", self.timeout),
-                "on_progress": status.update,
+                "on_progress": status.update if sys.stderr.isatty() else partial(say, "forerun"),
             }
 
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 GRAPPLER_COSTS = ("grappler", "grappler-2018")
 _OWN = ("auto", "calibrated", "roofline")
+_UNCALIBRATED = "Memory leaves out kernels' scratch. `{}` fits both to this machine in a minute"
 _PROFILE = re.compile(rb'"format"\s*:\s*"forerun-profile"')
 
 
@@ -96,7 +97,7 @@ class _Choice:
             return self._gpu
         if device.like == LOCAL and self._runtime:
             command = calibrate_command(self._runtime)
-            self._roofline.caveat = f"{Roofline.caveat}. `{command}` fits this machine in a minute"
+            self._roofline.caveat = f"{Roofline.caveat}. {_UNCALIBRATED.format(command)}"
         return self._roofline
 
     def _own(self, device: Device, insist: bool) -> CostModel | None:
@@ -105,7 +106,7 @@ class _Choice:
             if refusal := (model := self._read(device.calibration)).refusal(device):
                 raise InputError(f"{device.calibration} {refusal}")
             return model
-        if not (path := own_calibration(self._workload, device)):
+        if not self._runtime or not (path := own_calibration(self._workload, device, self._runtime)):
             return None
         try:
             return self._read(path, chosen=False)

@@ -1,5 +1,6 @@
 """Estimating by running the model on a real runtime."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -20,7 +21,7 @@ from forerun.graph.workload import Bindings, Workload
 from forerun.hardware.cluster import Cluster, Device
 from forerun.hardware.local import LOCAL, core_count, processor_name
 from forerun.runtimes import timing
-from forerun.runtimes.child import DEFAULT_TIMEOUT_S, Child, check_timeout
+from forerun.runtimes.child import DEFAULT_TIMEOUT_S, Child, RunError, check_timeout
 from forerun.runtimes.inputs import Arrays, Given, make_inputs, read_inputs
 from forerun.runtimes.runtime import Kernel, Setup, runtime_for
 from forerun.runtimes.shapes import check_room, depends_on_data, with_observed
@@ -88,7 +89,12 @@ class MeasuringCostEstimator(CostEstimator):
         inputs = self._inputs
         if graph is not self.workload.graph:
             inputs = make_inputs(workload) | inputs
-        runs = self._run(workload, inputs)
+        try:
+            runs = self._run(workload, inputs)
+        except RunError:
+            for warning in workload.warnings:  # one of them may be the cause
+                logging.getLogger("forerun").warning("%s", warning)
+            raise
         if workload.model and depends_on_data(workload):
             self._tell("learning shapes")
             seen = self._runtime.observe(workload, inputs, self._setup, self._timeout_s)

@@ -1,6 +1,7 @@
 """A saved measurement, and the cost model that prices from it."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -176,8 +177,15 @@ class ProfileCosts(TimedNodes):
             raise InputError(
                 f"{self._file_name} is a profile of another model or size ({self._profile.model}): "
                 f"it lacks {len(strangers):,} of the {len(nodes):,} ops of {workload.name}"
+                + self._first_difference(graph, strangers)
             )
         return strangers
+
+    def _first_difference(self, graph: Graph, strangers: Iterable[str]) -> str:
+        for name in strangers:
+            if (known := self._profile.nodes.get(name)) and known.op == (op := graph[name].op).type:
+                return f'; "{name}" gave {some_of(known.outputs)}, and here {some_of(map(str, op.outputs))}'
+        return ""
 
     def _mismatches(self, cluster: Cluster) -> list[str]:
         name, conditions = self._file_name, self._profile.conditions

@@ -4,9 +4,11 @@ import hashlib
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from forerun.errors import InputError
 from forerun.files import home, write_atomically
+from forerun.graph.workload import Workload
 
 _DIGEST_BYTES = 32
 
@@ -27,3 +29,9 @@ def cached_graph(key: str, make: Callable[[], bytes]) -> bytes:
             "cannot keep the runtime's graph in %s; set FORERUN_HOME to a writable folder", path.parent
         )
     return data
+
+
+def as_written(workload: Workload, error: InputError) -> Workload:
+    """For a model that the runtime cannot load."""
+    warning = f"{error}; the graph is taken as written, without the runtime's fusions, so times are rough"
+    return replace(workload, warnings=(*workload.warnings, warning))

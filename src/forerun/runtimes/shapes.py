@@ -22,6 +22,11 @@ def depends_on_data(workload: Workload) -> bool:
     return any(op.unknown_shapes or (op.implicit and isinstance(op.work, Unknown)) for op in ops)
 
 
+def unknown_tensors(workload: Workload) -> list[str]:
+    outputs = (pair for n in workload.cut().graph for pair in zip(n.outputs, n.op.outputs, strict=True))
+    return [tensor for tensor, spec in outputs if not spec.known]
+
+
 def with_real_shapes(
     workload: Workload,
     inputs: Given = None,

@@ -46,6 +46,12 @@ def segments(name: str, amount: float, knees: Sequence[int], times: float = 1) -
     }
 
 
+def ramp(amount: float, knee: float) -> float:
+    """From 0 at half the knee to 1 at twice the knee, since caches do not overflow all at once."""
+    share = min((amount / knee - 0.5) / 1.5, 1)
+    return share if share >= 0.2 else 0  # a rate fitted to slivers would be wild
+
+
 class Installed(NamedTuple):
     version: str
     channel_block: int = 1

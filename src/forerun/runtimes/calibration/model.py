@@ -114,7 +114,8 @@ class CalibratedCosts(CostModel):
                 "small ops in a loop can run several times faster than calibrated, so their time is a guess; "
                 "`forerun measure` times them"
             ]
-        remedy = "" if self.probe or self._cannot_probe() else "; --probe times it"
+        remedy = "; it cannot be timed alone either" if self.probe else "; --probe times it"
+        remedy = "" if self._cannot_probe() else remedy
         return [f"the calibration has no curve for this model's {op.type}, so its time is a guess{remedy}"]
 
     def relative_range(self, times: Sequence[tuple[Op, Device, int]]) -> tuple[float, float] | None:

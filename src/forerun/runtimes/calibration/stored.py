@@ -15,11 +15,13 @@ def default_path(runtime: str, gpu: str | None = None) -> Path:
     return home() / "calibrations" / (f"{runtime}-{short_name(gpu)}.json" if gpu else f"{runtime}.json")
 
 
-def own_calibration(workload: Workload, device: Device) -> Path | None:
+def own_calibration(workload: Workload, device: Device, runtime: str | None = None) -> Path | None:
     """A GPU's is of eager runs in floats, with torch's defaults; the catalogue knows more of all else."""
-    runtime, bindings = runtime_of(workload), workload.bindings
+    bindings = workload.bindings
     unlike_probes = device.tf32 or bindings.engine == "serving" or bindings.dtype in ("int8", "int4")
-    if not runtime or not (device.like == LOCAL or (is_as_listed(device) and not unlike_probes)):
+    if device.like != LOCAL and (unlike_probes or not is_as_listed(device)):
+        return None
+    if not (runtime := runtime or runtime_of(workload)):
         return None
     path = default_path(runtime, None if device.like == LOCAL else device.like)
     return path if path.exists() else None

@@ -13,6 +13,7 @@ from forerun.graph.op import Op
 from forerun.graph.tensor import TensorSpec
 from forerun.graph.work import Constant, Copy, Input
 from forerun.graph.workload import Bindings, Workload
+from forerun.runtimes.graph_cache import as_written
 from forerun.runtimes.onnxruntime.buffers import plan_reuse, scratch_bytes
 from forerun.runtimes.onnxruntime.optimized import optimized
 from forerun.runtimes.onnxruntime.origins import find_origins, is_stored
@@ -34,8 +35,7 @@ def as_run(
         model = model or read(optimized(workload, writer, provider, blocked))
         bound = bind_like(model, workload)
     except InputError as error:
-        warning = f"{error}; the graph is taken as written, without the runtime's fusions, so times are rough"
-        return replace(workload, warnings=(*workload.warnings, warning))
+        return as_written(workload, error)
     written, nodes = list(workload.cut().graph), list(bound.graph)
     origins = find_origins(written, nodes)
     nodes = _attributed(nodes, origins)

@@ -12,30 +12,10 @@ from forerun.graph.tensor import BITS
 from forerun.graph.work import Attention, Convolution, Recurrent, View
 
 # The kernels that may write their result over their first input.
-_IN_PLACE = frozenset(
-    [
-        "Relu",
-        "LeakyRelu",
-        "Elu",
-        "Selu",
-        "Celu",
-        "Sigmoid",
-        "HardSigmoid",
-        "Softplus",
-        "Softsign",
-        "Tanh",
-        "ThresholdedRelu",
-        "Clip",
-        "Shrink",
-        "ParametricSoftplus",
-        "ScaledTanh",
-        "QuickGelu",
-        "Cast",
-        "ScatterND",
-        "ScatterElements",
-        "Scatter",
-        "TensorScatter",
-    ]
+_IN_PLACE = (
+    *("Relu", "LeakyRelu", "Elu", "Selu", "Celu", "Sigmoid", "HardSigmoid", "Softplus", "Softsign", "Tanh"),
+    *("ThresholdedRelu", "Clip", "Shrink", "ParametricSoftplus", "ScaledTanh", "QuickGelu", "Cast"),
+    *("ScatterND", "ScatterElements", "Scatter", "TensorScatter"),
 )
 _RESIDUAL = 3
 _FLOAT, _POINTER = 4, 8
@@ -108,17 +88,17 @@ def scratch_bytes(op: Op) -> int:
     x, y, work = op.inputs[0], op.outputs[0], op.work
     if isinstance(work, Convolution) and op.domain != BLOCKED:
         return _unfolded_bytes(op, work)
-    if isinstance(
-        work, Recurrent
-    ):  # the gates of all steps; going backwards, reversed inputs and outputs too
+    if isinstance(work, Recurrent):
+        # The gates of all steps; going backwards, reversed inputs and outputs too.
         backwards = (work.input_size + work.hidden_size) * (op.attribute("direction", "forward") != "forward")
-        return int(
-            work.steps * work.batch * (work.directions * work.gates * work.hidden_size + backwards) * _FLOAT
-        )
+        gates = work.directions * work.gates * work.hidden_size
+        return int(work.steps * work.batch * (gates + backwards) * _FLOAT)
     if isinstance(work, Attention):
         return work.batch * work.heads * work.queries * work.keys * _FLOAT + 3 * y.bytes
     match op.type:
         case "BiasGelu" | "FastGelu" if op.optional_input(1):
+            return y.bytes
+        case "NonZero":  # the coordinates, before they are turned
             return y.bytes
         case "Where":  # it selects from each side, and merges the two
             sides = (prod(broadcast_dims(op.input(0).dims, op.input(side).dims)) for side in (1, 2))

@@ -17,7 +17,7 @@ from forerun.graph.work import Constant, Copy, Input
 from forerun.graph.workload import Bindings, Workload
 from forerun.hardware.local import processor_name
 from forerun.runtimes.child import Child
-from forerun.runtimes.graph_cache import cached_graph
+from forerun.runtimes.graph_cache import as_written, cached_graph
 from forerun.runtimes.heap import FRESH_BYTES
 from forerun.runtimes.onnxruntime.origins import find_origins
 from forerun.runtimes.shapes import is_as_written
@@ -51,8 +51,12 @@ def serialized(workload: Workload, as_read: bool) -> bytes:
     return bytes(graph_def(workload).SerializeToString(deterministic=True))
 
 
+def tensor_name(name: str) -> str:
+    """As a session spells it."""
+    return name if ":" in name or name.startswith("^") else f"{name}:0"
+
+
 def fetches_of(workload: Workload) -> list[str]:
-    """As a session spells them."""
     graph, fetches, _ = workload.cut()
     return [graph.tensor_name(fetch) for fetch in fetches]
 
@@ -69,8 +73,7 @@ def as_run(workload: Workload) -> Workload:
         bindings = Bindings(shapes=sized, feeds=list(fed), fetches=fetches, unknown_as_one=True)
         bound = model.bind(replace(bindings, branches=given.branches, trips=given.trips), inline=True)
     except InputError as error:
-        warning = f"{error}; the graph is taken as written, without the runtime's fusions, so times are rough"
-        return replace(workload, warnings=(*workload.warnings, warning))
+        return as_written(workload, error)
     nodes = list(bound.cut().graph)
     named = [replace(node, outputs=(_REWRITTEN.sub("", node.name),)) for node in nodes]
     origins = find_origins(list(written), named)

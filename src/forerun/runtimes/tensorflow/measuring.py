@@ -13,7 +13,8 @@ from forerun.runtimes.child import Child
 from forerun.runtimes.inputs import Arrays
 from forerun.runtimes.names import CPU, plain_provider
 from forerun.runtimes.runtime import Job, Kernel, Purpose, Runtime, Session, Setup
-from forerun.runtimes.tensorflow.as_run import as_run, fetches_of, is_as_read, serialized
+from forerun.runtimes.shapes import unknown_tensors
+from forerun.runtimes.tensorflow.as_run import as_run, fetches_of, is_as_read, serialized, tensor_name
 from forerun.runtimes.tensorflow.installed import ENVIRONMENT, runtime_version
 
 _FRAME = re.compile(r"/_\d+(?=/)")  # what TensorFlow adds to the names of a body as it inlines it
@@ -41,8 +42,8 @@ class TensorFlow(Runtime):
             warnings.append(
                 "the variables' values are not read, so random ones stand in: times hold all the same"
             )
-        feeds = {_tensor(name): array for name, array in inputs.items()}
-        fetches = [_tensor(name) for name in fetches_of(workload)]
+        feeds = {tensor_name(name): array for name, array in inputs.items()}
+        fetches = [tensor_name(name) for name in fetches_of(workload)]
         return _Job(
             path, feeds, setup, fetches, warnings=warnings, environment=ENVIRONMENT, saved_model=saved_model
         )
@@ -60,10 +61,7 @@ class TensorFlow(Runtime):
         what = f"running {workload.name} to learn its shapes"
         with Child(what, timeout_s=timeout_s, environment=ENVIRONMENT) as child:
             shapes, runs = child.call(_observe, self.prepare(workload, inputs, setup, child.folder))
-        nodes = list(workload.cut().graph)
-        unknown = (
-            t for n in nodes for t, spec in zip(n.outputs, n.op.outputs, strict=True) if not spec.known
-        )
+        nodes, unknown = workload.cut().graph, unknown_tensors(workload)
 
         def entered(holder: str, role: str) -> int:
             """How often a body ran: its first node runs each time."""
@@ -71,14 +69,10 @@ class TensorFlow(Runtime):
 
         once = [node for node in nodes if node.op.implicit and node.repeats == 1]
         return Bindings(
-            shapes={name: shapes[_tensor(name)] for name in unknown if _tensor(name) in shapes},
+            shapes={name: shapes[tensor_name(name)] for name in unknown if tensor_name(name) in shapes},
             branches={n.name: bool(entered(n.name, "then")) for n in once if n.op.type in kinds.CONDITIONALS},
             trips={n.name: entered(n.name, "body") for n in once if n.op.type in kinds.LOOPS},
         )
-
-
-def _tensor(name: str) -> str:
-    return name if ":" in name or name.startswith("^") else f"{name}:0"
 
 
 def _saved_model(workload: Workload) -> Path | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from forerun.errors import InputError
 from forerun.runtimes.pipeline import Call, Stage
+from forerun.runtimes.tensorflow.as_run import tensor_name
 
 
 def open_placed(saved_model: Path | None, stage: Stage, arena: bool) -> Call:
@@ -19,15 +20,12 @@ def open_placed(saved_model: Path | None, stage: Stage, arena: bool) -> Call:
         cpus=options.get("device_count", {}).get("CPU", 1),
     )
     settings.use_per_session_threads = True  # or the first session's count would hold for all
-    tensors = [name if ":" in name or name[0] == "^" else f"{name}:0" for name in stage.outputs]
     try:
         opened = session.open_session(
             None if stage.path == saved_model else stage.path, saved_model, settings
         )
-        feeds = [
-            opened.graph.get_tensor_by_name(name if ":" in name else f"{name}:0") for name in stage.inputs
-        ]
-        run = opened.make_callable([name.removeprefix("^") for name in tensors], feeds)
+        feeds = [opened.graph.get_tensor_by_name(tensor_name(name)) for name in stage.inputs]
+        run = opened.make_callable([tensor_name(name).removeprefix("^") for name in stage.outputs], feeds)
     except Exception as error:
         raise InputError(f"{stage.path} cannot be loaded: {' '.join(str(error).split())}") from None
 

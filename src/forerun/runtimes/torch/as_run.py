@@ -15,13 +15,13 @@ from forerun.graph.builder import graph_of
 from forerun.graph.graph import Node
 from forerun.graph.op import Op
 from forerun.graph.tensor import TensorSpec
-from forerun.graph.work import Convolution, Free, pieces
+from forerun.graph.work import Convolution, Free, Recurrent, pieces
 from forerun.graph.workload import Workload
 from forerun.runtimes.heap import ALWAYS_MAPPED, FRESH_BYTES, LEAST_MAPPED
 from forerun.runtimes.torch.buffers import Buffer, buffers
 from forerun.runtimes.torch.kernels import MODULE_CALLS
 from forerun.runtimes.torch.layouts import is_channels_last, is_contiguous
-from forerun.runtimes.torch.matrix_kernels import uses_onednn
+from forerun.runtimes.torch.matrix_kernels import LSTM_GATES, uses_onednn
 
 _NEED_CONTIGUOUS = ("layer_norm", "native_layer_norm", "softmax", "_softmax", "log_softmax", "linear")
 _GIVEN_BACK = 0.5  # a small block near the end of the heap pins all below it; page faults show about half
@@ -37,6 +37,7 @@ def as_run(workload: Workload, *, on_cpu: bool = True) -> Workload:
     if workload.bindings.engine == "serving":
         warning = "the calibration is of eager PyTorch, so the fused kernels of --engine serving are guesses"
         return replace(workload, warnings=(*workload.warnings, warning))
+    workload = replace(workload, warnings=(*workload.warnings, *fast_path_warnings(module)))
     nodes = list(map(_with_scratch, workload.graph) if on_cpu else workload.graph)
     if is_module and workload.fetches:
         holds = _argument_holds(list(workload.cut().graph), scopes)
@@ -58,6 +59,17 @@ def as_run(workload: Workload, *, on_cpu: bool = True) -> Workload:
     )
 
 
+def fast_path_warnings(module: Any) -> list[str]:
+    parts = module.modules() if module is not None else ()
+    layers = (part for part in parts if type(part).__name__ == "MultiheadAttention")
+    if not any(getattr(layer, "batch_first", False) and not layer.training for layer in layers):
+        return []
+    return [
+        "torch may run this module's attention layers fused, and then skips what a padding mask hides; "
+        "predictions and the shares of ops are of the layers spelled out"
+    ]
+
+
 def _scratch_bytes(op: Op) -> int:
     """What a kernel holds at its peak, besides its inputs and results."""
     if op.implicit or isinstance(op.work, Free) or not op.inputs or not op.outputs:
@@ -69,9 +81,19 @@ def _scratch_bytes(op: Op) -> int:
         return reordered if is_channels_last(op) else max(reordered, y.bytes)
     if op.type == "convolution_backward" and any(isinstance(p, Convolution) for p in pieces(op.work)):
         return sum(spec.bytes for spec in op.inputs if spec)
+    if layers := [work for work in pieces(op.work) if isinstance(work, Recurrent)]:
+        return max(map(_recurrent_elements, layers, range(len(layers)))) * y.bytes // max(y.size, 1)
     if op.type in ("max_pool1d", "max_pool2d", "max_pool3d"):
         return 8 * y.size  # the indices of the maxima, wanted or not
     return x.bytes if op.type in _NEED_CONTIGUOUS and not is_contiguous(op) else 0
+
+
+def _recurrent_elements(work: Recurrent, depth: int) -> int:
+    """Of a layer: its input, one direction's gates, its states. oneDNN also reorders an LSTM's weights."""
+    gates = work.gates * work.hidden_size
+    weights = gates * (work.input_size + work.hidden_size) * (work.gates == LSTM_GATES)
+    each_step = work.input_size * (depth > 0) + gates + work.directions * work.hidden_size
+    return weights + work.steps * work.batch * each_step
 
 
 def _with_scratch(node: Node) -> Node:

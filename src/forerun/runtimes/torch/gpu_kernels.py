@@ -11,6 +11,7 @@ from forerun.runtimes.torch.matrix_kernels import PRODUCTS, matrix_kernels
 
 _ROW_KNEES = (16, 64, 256, 1024)
 _CACHE_KNEES = (1 << 22, 1 << 25)
+_TILE = 128
 _ALIGNED = 8  # elements; sides that are no multiple of it get slower kernels
 _FUSED_ATTENTION = "scaled_dot_product_attention"
 
@@ -55,12 +56,13 @@ def _matrix_kernels(op: Op) -> list[Kernel]:
 def _product(work: MatrixProduct) -> Kernel:
     """With few rows, reading the larger side takes the time; with few tiles, the depth of the sum does."""
     rows, columns = sorted((work.m, work.n))
-    larger = work.batch * columns * work.k
+    larger, tiled = work.batch * columns * work.k, (rows + -rows % _TILE) * (columns + -columns % _TILE)
     terms = {
         **segments("multiply-adds by rows", rows, _ROW_KNEES, larger),
         "weights": larger,
         "outputs": work.batch * rows * columns,
         "depth": work.k,
+        "padding": work.batch * work.k * (tiled - rows * columns),
         "bytes out of line": rows * larger * bool(work.n % _ALIGNED or work.k % _ALIGNED),
     }
     return Kernel("batched " * (work.batch > 1) + "product", terms)

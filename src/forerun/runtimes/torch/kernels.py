@@ -39,6 +39,7 @@ BINARY = {
 _ELEMENTWISE = {op: name for name, ops in (UNARY | BINARY).items() for op in ops.split()}
 _ELEMENTWISE |= {"where": "selection", "masked_fill": "selection", "silu_backward": "silu backward"}
 _CACHE_KNEES = (1 << 18, 1 << 22)
+_MOST_TURNED_SIDES = 128
 _FEW_ELEMENTS = 1024  # an op on no more than these costs little but its call, whatever it does
 
 _Rule = Callable[[Op], list[Kernel]]
@@ -209,7 +210,19 @@ def _pool(op: Op) -> list[Kernel]:
     return [Kernel(name, {"taps": op.work.flops, "outputs": op.outputs[0].size})]
 
 
-@_rule("upsample_nearest2d upsample_bilinear2d bernoulli native_dropout adamw")
+@_rule("upsample_nearest2d upsample_bilinear2d")
+def _resizing(op: Op) -> list[Kernel]:
+    """One loop runs along the channels. A small picture is turned to that layout for it, and back."""
+    x, y = op.input(0), op.outputs[0]
+    if layouts.is_channels_last(op) and x.dims[1] > 3:
+        way = ", channels last"
+    else:
+        is_rgb = x.dims[1] == 3 and "bilinear" in op.type
+        way = " of three channels" if is_rgb else ", turned" * (sum(y.dims[2:]) <= _MOST_TURNED_SIDES)
+    return [Kernel(op.type.replace("_", " ") + way, {"inputs": x.size, "outputs": y.size})]
+
+
+@_rule("bernoulli native_dropout adamw")
 def _by_itself(op: Op) -> list[Kernel]:
     size = op.input(0).size if op.type == "adamw" else _largest(op)
     return [Kernel(plain_type(op).replace("_", " "), {"elements": size})]

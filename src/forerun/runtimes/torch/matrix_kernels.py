@@ -3,14 +3,16 @@
 from math import prod
 
 from forerun.graph.op import Op
-from forerun.graph.work import Attention, Convolution, MatrixProduct, pieces
-from forerun.runtimes.calibration.calibrator import Kernel, segments
+from forerun.graph.work import Attention, Convolution, MatrixProduct, Recurrent, pieces
+from forerun.runtimes.calibration.calibrator import Kernel, ramp, segments
 from forerun.runtimes.torch.layouts import is_channels_last, is_contiguous, strides_of
 
 # The position of the left side.
 PRODUCTS = dict.fromkeys(("linear", "mm", "bmm", "matmul", "mv", "einsum", "_grouped_mm"), 0)
 PRODUCTS |= dict.fromkeys(("addmm", "baddbmm", "addmv"), 1)
 _ROW_KNEES = (4, 16, 64)
+_LONG_ROW, _VECTOR = 2048, 8
+LSTM_GATES = 4
 _FEW_CHANNELS = 4
 # From ConvParams::use_mkldnn: below these, one image is unfolded and multiplied without oneDNN.
 MOST_UNFOLDED_ELEMENTS, _WIDEST_UNFOLDED_KERNEL = 20480, 3
@@ -20,6 +22,8 @@ def matrix_kernels(op: Op) -> list[Kernel] | None:
     parts = pieces(op.work)
     if op.type in PRODUCTS and len(op.inputs) > 1 and all(isinstance(p, MatrixProduct) for p in parts):
         return [kernel for part in parts if isinstance(part, MatrixProduct) for kernel in _product(op, part)]
+    if op.type in ("lstm", "gru") and len(parts) == op.attribute("num_layers", 1):  # or it has projections
+        return [_recurrent(op.type, work) for work in parts if isinstance(work, Recurrent)]
     if op.type == "convolution_backward":
         return _convolution_backward(op)
     if isinstance(op.work, Convolution):
@@ -37,7 +41,11 @@ def product_kernel(work: MatrixProduct, name: str, *, of_weight: bool, biased: b
         return Kernel(f"{name} of one row", {**right, "outputs": batch * n, "products": batch - 1})
     sides = {"left": batch * m * k, "outputs": batch * m * n, "bytes of bias": batch * m * n * biased}
     rows = segments("multiply-adds by rows", m, _ROW_KNEES, batch * n * k)
-    return Kernel(name, {**rows, **right, **sides, "products": batch - 1})
+    awkward = {
+        "bytes packed for long rows": batch * n * k * ramp(n, _LONG_ROW),
+        "bytes out of line": batch * m * n * k * bool(n % _VECTOR),
+    }
+    return Kernel(name, {**rows, **right, **sides, **awkward, "products": batch - 1})
 
 
 def _product(op: Op, work: MatrixProduct) -> list[Kernel]:
@@ -121,3 +129,17 @@ def _attention(op: Op, work: Attention) -> list[Kernel] | None:
     terms["bytes of masks"] = scores * ("attn_mask" in op.attribute("operands", ()))
     terms["bytes apart"] = terms["keys read"] * (not is_contiguous(op, 1))
     return [Kernel("attention of one query" if work.queries == 1 else "attention", terms)]
+
+
+def _recurrent(name: str, work: Recurrent) -> Kernel:
+    """Of one layer. All inputs are multiplied at once; the state's weights are read at each step."""
+    steps, gates = work.directions * work.steps, work.gates * work.hidden_size
+    terms = {
+        "multiply-adds": prod(work.factors),
+        "weights": work.directions * gates * (work.input_size + work.hidden_size),
+        "rereads": steps * gates * work.hidden_size,
+        "bytes packed at each step": steps * gates * work.hidden_size * (work.batch > 1),
+        "cells": steps * work.batch * work.hidden_size,
+        "steps": steps,
+    }
+    return Kernel(name, terms)

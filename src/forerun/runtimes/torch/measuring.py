@@ -18,7 +18,8 @@ from forerun.runtimes.gpus import Gpu
 from forerun.runtimes.inputs import Arrays
 from forerun.runtimes.names import CPU
 from forerun.runtimes.runtime import Job, Purpose, Runtime, Session, Setup
-from forerun.runtimes.shapes import is_as_written
+from forerun.runtimes.shapes import is_as_written, unknown_tensors
+from forerun.runtimes.torch.as_run import fast_path_warnings
 from forerun.runtimes.torch.buffers import peak_bytes
 from forerun.runtimes.torch.installed import device_named, find_gpu, runtime_version
 from forerun.runtimes.torch.job import Expected, ModuleJob, ProgramJob, TransformersJob
@@ -78,7 +79,7 @@ class Torch(Runtime):
                 f"{model.name} cannot be sent to another process ({first_line(error)}); "
                 "measure torch.export.export(module, inputs) instead"
             ) from error
-        return ModuleJob(path, inputs, **common)
+        return ModuleJob(path, inputs, warnings=fast_path_warnings(model.module), **common)
 
     def start(self, job: Job) -> None:
         import_module("forerun.runtimes.torch.session")
@@ -98,10 +99,7 @@ class Torch(Runtime):
             return Bindings()
         with Child(f"running {workload.name} to learn its shapes", timeout_s=timeout_s) as child:
             seen = child.call(_observe, _program_job(workload, inputs, setup, child.folder))
-        nodes = list(workload.cut().graph)
-        unknown = (
-            t for n in nodes for t, spec in zip(n.outputs, n.op.outputs, strict=True) if not spec.known
-        )
+        nodes, unknown = workload.cut().graph, unknown_tensors(workload)
         assumed = {node.name for node in nodes if node.op.type == "assumed"}
         return Bindings(
             shapes={name: seen.shapes[name] for name in unknown if name in seen.shapes},

@@ -1,7 +1,8 @@
 """The time of each op of a run, under its node's name. Imports torch, so it belongs in a `Child`."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from math import prod
 from typing import Any
 
@@ -27,16 +28,30 @@ class _Calls(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tensors = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
-        shapes, start = tuple(tuple(tensor.shape) for tensor in tensors), self._clock.mark()
+        shapes, start = (
+            tuple(tuple(tensor.shape) for tensor in tensors if not tensor.is_nested),
+            self._clock.mark(),
+        )
         result = op(*args, **(kwargs or {}))
         end = self._clock.mark()
         self.seen.append((op.__name__.partition(".")[0], shapes, start, end))
         return result
 
 
+@contextmanager
+def _spelled_out() -> Iterator[None]:
+    """torch's own attention layers may run as one fused op each, which no node of their export matches."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)
+
+
 def eager_kernels(step: Callable[[], object], nodes: Sequence[Expected], clock: Processor) -> list[Kernel]:
     """Python code names no nodes, so each call goes to the next node of its type and shapes."""
-    with _Calls(clock) as calls:
+    with _spelled_out(), _Calls(clock) as calls:
         step()
     clock.wait()
     waiting: dict[object, deque[str]] = defaultdict(deque)

@@ -6,9 +6,9 @@ from forerun.formats.counting import channels_and_grid
 from forerun.formats.onnx.rules.common import BLOCKED, is_channels_last
 from forerun.graph.op import Op
 from forerun.graph.work import Convolution
-from forerun.runtimes.calibration.calibrator import Kernel, segments
+from forerun.runtimes.calibration.calibrator import Kernel, ramp, segments
 from forerun.runtimes.onnxruntime.kernels.products import signs
-from forerun.runtimes.onnxruntime.kernels.table import KNEES, pieces_of, ramp, rule, streaming
+from forerun.runtimes.onnxruntime.kernels.table import KNEES, pieces_of, rule, streaming
 
 _FILTER_SET = 32  # output channels that one pass of a blocked kernel makes
 _POSITIONS = 3  # and the neighbouring positions

@@ -4,8 +4,8 @@ from math import gcd, prod
 
 from forerun.graph.op import Op
 from forerun.graph.tensor import BITS
-from forerun.runtimes.calibration.calibrator import Kernel
-from forerun.runtimes.onnxruntime.kernels.table import ramp, rule, streaming
+from forerun.runtimes.calibration.calibrator import Kernel, ramp
+from forerun.runtimes.onnxruntime.kernels.table import rule, streaming
 
 
 def _words(op: Op) -> float:
@@ -80,7 +80,9 @@ def _each_output(op: Op) -> Kernel:
 
 @rule("NonZero")
 def _non_zero(op: Op) -> Kernel:
-    return streaming(op.type, op.input(0).size * len(op.input(0).dims))
+    """It passes over the input, and then turns the list of coordinates that it found."""
+    y = op.outputs[0]
+    return streaming(op.type, op.input(0).size, found=y.dims[-1], coordinates=y.size)
 
 
 @rule("ReorderInput", "ReorderOutput")

@@ -7,8 +7,8 @@ A constant right side is laid out in panels on loading; a computed one on each r
 from forerun.formats.onnx.rules.common import MICROSOFT
 from forerun.graph.op import Op
 from forerun.graph.work import Attention, MatrixProduct, Recurrent, pieces
-from forerun.runtimes.calibration.calibrator import Kernel, segments
-from forerun.runtimes.onnxruntime.kernels.table import KNEES, pieces_of, ramp, rule, streaming
+from forerun.runtimes.calibration.calibrator import Kernel, ramp, segments
+from forerun.runtimes.onnxruntime.kernels.table import KNEES, pieces_of, rule, streaming
 
 _PANEL, _ROWS = 16, 6
 _STRIDE_N, _STRIDE_K = 128, 256

@@ -29,12 +29,6 @@ def pieces_of(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def ramp(amount: float, knee: float) -> float:
-    """From 0 at half the knee to 1 at twice the knee, since caches do not overflow all at once."""
-    share = min((amount / knee - 0.5) / 1.5, 1)
-    return share if share >= 0.2 else 0  # a rate fitted to slivers would be wild
-
-
 def typed(name: str, dtype: str) -> str:
     """The class for another type than float32. Integers of 32 and 64 bits run alike."""
     return name if dtype == "float32" else f"{name}, {'integer' if dtype in ('int32', 'int64') else dtype}"

@@ -11,38 +11,13 @@ from forerun.runtimes.calibration.calibrator import Kernel
 from forerun.runtimes.onnxruntime.buffers import broadcast_dims
 from forerun.runtimes.onnxruntime.kernels.table import rule, streaming, typed
 
-UNARY = [
-    "Relu",
-    "LeakyRelu",
-    "Clip",
-    "Sigmoid",
-    "HardSigmoid",
-    "Tanh",
-    "Erf",
-    "Exp",
-    "Log",
-    "Sqrt",
-    "Reciprocal",
-    "Neg",
-    "Abs",
-    "Sin",
-    "Cos",
-    "Floor",
-    "Ceil",
-    "Round",
-    "Softplus",
-    "Elu",
-    "Selu",
-    "Softsign",
-    "IsNaN",
-    "IsInf",
-    "Sign",
-    "Not",
-    "Gelu",
-    "BiasGelu",
-    "FastGelu",
-    "QuickGelu",
-]
+# By how often models use them, which says how well each is probed.
+COMMON_UNARY = ("Relu", "Sigmoid")
+USUAL_UNARY = ("LeakyRelu", "HardSigmoid", "Tanh", "Erf", "Exp", "Sqrt", "Neg", "Abs", "IsNaN", "Reciprocal")
+RARE_UNARY = (
+    *("Log", "Sin", "Cos", "Floor", "Ceil", "Round"),
+    *("Softplus", "Elu", "Selu", "Softsign", "IsInf", "Sign"),
+)
 # Ops that run the same loop share a class.
 _BINARY = {
     **dict.fromkeys(("Add", "Sub", "Mul"), "arithmetic"),
@@ -53,7 +28,7 @@ _BINARY = {
 }
 
 
-@rule(*UNARY)
+@rule(*COMMON_UNARY, *USUAL_UNARY, *RARE_UNARY, "Clip", "Not", "Gelu", "BiasGelu", "FastGelu", "QuickGelu")
 def _unary(op: Op) -> Kernel:
     x = op.input(0)
     name = "FastGelu" if op.attribute("approximate") == "tanh" else op.type

@@ -14,6 +14,9 @@ from forerun.formats.onnx.tensors import DTYPE_CODES
 HARNESS = "harness/"
 """Begins the names of nodes that only feed a probe or take its result."""
 
+TRUE_SHARE = 0.75
+"""Of a fresh tensor of booleans."""
+
 _IR_VERSION, _OPSET = 10, 21
 _SLACK = 1 << 16  # elements of an input beyond the largest slice, so that each slice can start elsewhere
 
@@ -31,6 +34,8 @@ class Bench:
         self._count = self._elements = 0
         self._probes: list[tuple[int, list[onnx.NodeProto]]] = []
         self._results: list[str] = []
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        """Of results whose size depends on the data."""
 
     def add(
         self, op_type: str, /, *inputs: str, domain: str = "", outputs: int = 1, **attributes: Any
@@ -111,7 +116,7 @@ def _contents(dtype: str, size: int) -> NDArray[Any]:
         if dtype.startswith("float"):
             pattern = random.uniform(0.1, 2, 1 << 16)
         elif dtype == "bool":
-            pattern = np.arange(1 << 16) % 128 < 96
+            pattern = np.arange(1 << 16) % 128 < 128 * TRUE_SHARE
         else:
             pattern = random.integers(0, 100 if dtype.endswith("int8") else 1, 1 << 16)
         _filled[dtype] = np.resize(pattern.astype(dtype), size)

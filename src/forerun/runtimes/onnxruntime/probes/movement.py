@@ -1,6 +1,6 @@
 """Probes of ops that move memory. Size is in elements."""
 
-from forerun.runtimes.onnxruntime.probes.bench import Bench
+from forerun.runtimes.onnxruntime.probes.bench import TRUE_SHARE, Bench
 from forerun.runtimes.onnxruntime.probes.draws import Draw, recipe
 from forerun.runtimes.onnxruntime.probes.vector import OCCASIONAL, SLOW
 
@@ -59,6 +59,15 @@ def _by_index(bench: Bench, draw: Draw, op_type: str) -> None:
     indices = bench.fresh(some, 1 if op_type == "ScatterND" else width, dtype="int64")
     updates = [bench.fresh(some, width)] * op_type.startswith("Scatter")
     bench.add(op_type, bench.fresh(rows, width), indices, *updates)
+
+
+@recipe(*OCCASIONAL, False)
+@recipe(12, 1e3, 1e5, True)
+def _non_zero(bench: Bench, draw: Draw, any_found: bool) -> None:
+    outer = draw.choice((), (4,), (2, 2, 2))
+    shape = *outer, draw.rest(*outer)
+    mask = bench.fresh(*shape, dtype="bool") if any_found else bench.fresh(*shape, dtype="int32")
+    bench.shapes[bench.add("NonZero", mask)] = len(shape), round(any_found * TRUE_SHARE * draw.size)
 
 
 @recipe(*SLOW)

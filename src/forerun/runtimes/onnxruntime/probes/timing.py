@@ -149,7 +149,7 @@ class Probes:
                 saved = saved or save_rewritten(options)
                 self._profiled[count].append(Profiled(bench, model, options))
             assert saved
-            nodes = running(list(read(saved).bind(Bindings()).graph))
+            nodes = running(list(read(saved).bind(Bindings(shapes=bench.shapes)).graph))
             self._ops.append({node.name: node.op for node in nodes if _is_probe(node.name, node.op)})
             saved.with_name("weights").unlink(missing_ok=True)
             progress(_SHARE_OF_LOADING * done / len(made))

@@ -3,6 +3,7 @@
 from typing import Any
 
 from forerun.formats.onnx.rules.common import MICROSOFT
+from forerun.runtimes.onnxruntime.kernels.vector import COMMON_UNARY, RARE_UNARY, USUAL_UNARY
 from forerun.runtimes.onnxruntime.probes.bench import Bench
 from forerun.runtimes.onnxruntime.probes.draws import Draw, recipe
 from forerun.runtimes.onnxruntime.probes.matrix import quantization
@@ -11,26 +12,9 @@ from forerun.runtimes.onnxruntime.probes.matrix import quantization
 COMMON, OCCASIONAL, SLOW = (14, 2e3, 5e6), (8, 1e3, 1e6), (5, 5e2, 1e5)
 
 
-@recipe(*COMMON, "Relu", "Sigmoid")
-@recipe(
-    *OCCASIONAL, "LeakyRelu", "HardSigmoid", "Tanh", "Erf", "Exp", "Sqrt", "Neg", "Abs", "IsNaN", "Reciprocal"
-)
-@recipe(
-    *SLOW,
-    "Log",
-    "Sin",
-    "Cos",
-    "Floor",
-    "Ceil",
-    "Round",
-    "Softplus",
-    "Elu",
-    "Selu",
-    "Softsign",
-    "IsInf",
-    "Sign",
-)
-@recipe(*SLOW, "RandomNormalLike")
+@recipe(*COMMON, *COMMON_UNARY)
+@recipe(*OCCASIONAL, *USUAL_UNARY)
+@recipe(*SLOW, *RARE_UNARY, "RandomNormalLike")
 def _unary(bench: Bench, draw: Draw, op_type: str) -> None:
     bench.add(op_type, bench.fresh(*draw.rows()))
 
@@ -57,7 +41,7 @@ def _grid_sample(bench: Bench, draw: Draw) -> None:
     bench.add("GridSample", bench.fresh(*shape), bench.fresh(1, *shape[2:], 2))
 
 
-@recipe(*SLOW, ("Not", "bool"), ("Neg", "int64"), ("Abs", "int64"), ("NonZero", "bool"))
+@recipe(*SLOW, ("Not", "bool"), ("Neg", "int64"), ("Abs", "int64"))
 def _typed_unary(bench: Bench, draw: Draw, variant: tuple[str, str]) -> None:
     bench.add(variant[0], bench.fresh(*draw.rows(), dtype=variant[1]))
 

@@ -19,6 +19,7 @@ _RUN, _TURNS = 6, 12
 def cpu_probes() -> list[Op]:
     draw, most = Draw(0), MOST_MULTIPLY_ADDS
     ops = [*matrix.products(draw, 120, most), *matrix.attention(draw, 48, most / 2)]
+    ops += [*matrix.wide_products(draw, 48, most), *matrix.recurrences(draw)]
     ops += _drawn(draw, matrix.convolutions, matrix.attention_backward, matrix.convolution_backward)
     ops += _drawn(draw, vector.pictures, vector.backward, vector.elementwise, vector.rows, vector.copies)
     for dtype in HALVES:

@@ -34,6 +34,19 @@ def products(draw: Draw, count: int, most: float) -> Iterator[Op]:
             yield probe("bmm", self=Tensor(batch, m, k), mat2=right)
 
 
+def wide_products(draw: Draw, count: int, most: float) -> Iterator[Op]:
+    """Sides that are drawn freely are seldom both long, but that is where a model's time goes."""
+    while count:
+        m, n, k = draw.size(24, 1024), draw.channels(256, 4096), draw.channels(256, 4096)
+        if m * n * k > most or n * k > 2 * draw.most_elements:
+            continue
+        count -= 1
+        if count % 3:
+            yield probe("linear", input=Tensor(1, m, k), weight=stored(n, k), bias=stored(n))
+        else:
+            yield probe("addmm", self=stored(n), mat1=Tensor(m, k), mat2=stored(k, n))
+
+
 def attention(draw: Draw, count: int, most: float) -> Iterator[Op]:
     while count:
         heads, size = draw.size(2, 32), draw.one_of(32, 64, 64, 96, 128)
@@ -49,9 +62,25 @@ def attention(draw: Draw, count: int, most: float) -> Iterator[Op]:
         yield probe("scaled_dot_product_attention", query=q, key=k, value=v, **how)
 
 
+def recurrences(draw: Draw) -> Iterator[Op]:
+    how = {"has_biases": True, "num_layers": 1, "dropout": 0.0, "train": False, "bidirectional": False}
+    for op_type, gates in (("lstm", 4), ("gru", 3)) * 18:
+        width, hidden = draw.channels(32, 512), draw.channels(32, 768)
+        batch, rows = draw.one_of(1, draw.size(2, 8), draw.size(4, 64)), gates * hidden
+        steps = min(
+            draw.size(8, 128), max(int(MOST_MULTIPLY_ADDS / 3 / (batch * rows * (width + hidden))), 4)
+        )
+        state = [Tensor(1, batch, hidden)] * (1 + (op_type == "lstm"))
+        weights = [stored(rows, width), stored(rows, hidden), stored(rows), stored(rows)]
+        x = Tensor(steps, batch, width)
+        yield probe(op_type, input=x, hx=state, params=weights, **how, batch_first=False)
+
+
 def _convolution(draw: Draw, kind: str, order: Sequence[int]) -> Op | None:
     batch, side, _, channels = draw.image()
     kernel, stride, filters, groups = draw.one_of(3, 3, 3, 3, 5, 2), draw.one_of(1, 1, 2), draw.channels(), 1
+    if draw.one_of(True, False):  # as for `wide_products`
+        channels, filters = draw.channels(128), draw.channels(128)
     if "pointwise" in kind:
         kernel, stride = 1, 1 + (kind != "pointwise")
     elif kind in ("stem", "patch"):
@@ -83,7 +112,7 @@ def _convolution(draw: Draw, kind: str, order: Sequence[int]) -> Op | None:
 
 
 def convolutions(draw: Draw) -> Iterator[Op]:
-    counts = {"pointwise": 30, "window": 36, "depthwise": 24, "stem": 12, "strided pointwise": 10}
+    counts = {"pointwise": 30, "window": 36, "depthwise": 24, "stem": 12, "strided pointwise": 18}
     counts |= {"patch": 8, "grouped": 10, "unfolded": 10, "transposed": 8}
     last = {"pointwise": 12, "window": 12, "depthwise": 24}
     for order, wanted in ((0, 1, 2, 3), counts), ((0, 2, 3, 1), last):

@@ -35,8 +35,17 @@ def pictures(draw: Draw) -> Iterator[Op]:
         if index % 3:
             yield probe("constant_pad_nd", self=x, pad=(draw.one_of(0, 1), 1) * 2)
             yield probe("group_norm", input=x, num_groups=1)
-            yield probe("upsample_nearest2d", self=x, output_size=(2 * side,) * 2)
-            yield probe("upsample_bilinear2d", self=x, output_size=(2 * side,) * 2, align_corners=False)
+    yield from _resizings(draw)
+
+
+def _resizings(draw: Draw) -> Iterator[Op]:
+    for index in range(24):
+        small, order = index % 3 == 0, (0, 2, 3, 1) if index % 3 == 1 else ()
+        side, factor = draw.size(16, 64) if small else draw.size(66, 256), draw.one_of(0.5, 2, 2, 2, 4)
+        channels = 3 if index % 9 == 2 else max(draw.size(20_000, 300_000) * draw.batch() // side**2, 4)
+        x = Tensor(1, channels, *[round(side / factor)] * 2, order=order)
+        yield probe("upsample_nearest2d", self=x, output_size=(side, side))
+        yield probe("upsample_bilinear2d", self=x, output_size=(side, side), align_corners=False)
 
 
 def elementwise(draw: Draw) -> Iterator[Op]:
