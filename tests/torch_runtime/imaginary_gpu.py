@@ -42,7 +42,7 @@ class ImaginaryGpu(Processor, TorchDispatchMode):
         # Working out a result's shape is slow, and each probe is called many times.
         key = op, *((t.shape, t.stride(), t.dtype) if isinstance(t, torch.Tensor) else t for t in leaves)
         if name.endswith("_"):
-            result = args[0]
+            result = args[0] if op._schema.returns else None
         elif name in VIEWS:
             result = op(*args, **(kwargs or {}))
         elif (result := self._known.get(key)) is None:

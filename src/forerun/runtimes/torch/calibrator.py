@@ -34,12 +34,14 @@ class TorchCalibrator(BenchedCalibrator):
     def probing(self, threads: Sequence[int]) -> Probing:
         from forerun.runtimes.torch.probing import CpuProbing
 
-        return CpuProbing(threads)
+        probing: Probing = CpuProbing(threads)
+        return probing
 
     def time_alone(self, op: Op, threads: int) -> float | None:
         from forerun.runtimes.torch.probing import time_alone
 
-        return time_alone(op, threads)
+        time_ns: float | None = time_alone(op, threads)
+        return time_ns
 
 
 class TorchGpuCalibrator(TorchCalibrator):
@@ -56,4 +58,5 @@ class TorchGpuCalibrator(TorchCalibrator):
         from forerun.runtimes.torch.devices import processor_named
         from forerun.runtimes.torch.probing import GpuProbing
 
-        return GpuProbing(processor_named(self._device))
+        probing: Probing = GpuProbing(processor_named(self._device))
+        return probing

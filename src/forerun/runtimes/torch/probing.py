@@ -1,8 +1,8 @@
 """Passes over all probes, on the CPU or on a GPU. Imports torch, so it belongs in a `Child`."""
 
+import logging
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -16,6 +16,7 @@ from forerun.runtimes.heap import PAGE_PROBES, mapping_ns
 from forerun.runtimes.torch.bench import Bench, Timer, timed
 from forerun.runtimes.torch.devices import Processor
 from forerun.runtimes.torch.probes import cpu_probes, gpu_probes
+from forerun.runtimes.worker import one_line
 
 _ALONE_PASSES = 7
 _MODEL_BYTES = (4 << 20, 16 << 20, 32 << 20, 96 << 20)
@@ -71,9 +72,15 @@ class GpuProbing:
         processor.check_room("calibrating", _GPU_BYTES)
         self._processor, bench = processor, Bench(processor)
         self._timers: list[Timer] = []
+        failures = []
         for op in gpu_probes():
-            with suppress(RuntimeError):  # a type or a size that this GPU lacks gets no curve
+            try:
                 self._timers.append(bench.timer(op))
+            except RuntimeError as error:  # a type or a size that this GPU lacks
+                failures.append(f"{op.type}: {one_line(str(error))}")
+        if failures:
+            log = logging.getLogger("forerun")
+            log.warning("%d probes cannot run on this GPU, and are left out; %s", len(failures), failures[0])
         self._own_ns: list[list[float]] = []
         self._host_ns: list[list[int]] = []
 
