@@ -330,7 +330,7 @@ def test_an_infinite_number_is_read_as_transformers_writes_it():
 
 def test_a_decoder_starts_from_one_token_after_its_encoder(small):
     assert predicted(small["t5"], batch=1, source=30).language_model.dims["seq"] == 1
-    assert "source alone" in predicted(small["t5"], batch=1, source=30, seq=30).warnings[0]
+    assert "source alone" in predicted(small["t5"], batch=1, source=30, seq=30).warnings[-1]
     with pytest.raises(forerun.InputError, match="add --dim source=N"):
         predicted(small["t5"], batch=1)
 
@@ -339,3 +339,12 @@ def test_decoding_many_tokens_at_once_is_pointed_out(small):
     model = hf.read(small["llama"][3:])
     bindings = Bindings({"batch": 1, "seq": 512, "context": 9}, mode="decode")
     assert "512 new tokens at once" in settle(model.name, model.facts, bindings)[1][0]
+
+
+def test_one_trace_decodes_a_recurrent_model_at_any_context(tmp_path):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "vocab_size": 50}
+    source = saved({"model_type": "mamba", **sizes}, tmp_path)
+    far = predicted(source, mode="decode", batch=2, context=1_000_000)
+    _, cache_bytes, flops, _ = really(forerun.load(source, mode="decode", dims={"batch": 2, "context": 7}))
+    assert (far.matrix_flops, far.language_model.memory.cache_bytes, far.warnings) == (flops, cache_bytes, [])
+    assert "loops over tokens" in predicted(source, batch=2, seq=23).warnings[0]

@@ -70,7 +70,8 @@ class Library:
         from forerun.formats.hf.forms import forms_of
 
         for traced_kind, guards, traces in self._tracer.trace(kind, symbols, on_cpu=on_cpu):
-            self._store.keep(_variant(traced_kind, on_cpu), guards, forms_of(traced_kind, guards, traces))
+            forms = forms_of(traced_kind, guards, symbols, traces)
+            self._store.keep(_variant(traced_kind, on_cpu), guards, forms)
 
     def _trace_ahead(self, kind: Kind, asked: Mapping[str, int], on_cpu: bool) -> None:
         """Trace at ordinary sizes, then on each side of every length at which the code takes another way."""

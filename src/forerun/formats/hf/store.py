@@ -21,7 +21,7 @@ from forerun.formats.torch.outline import Meta, Signature
 from forerun.formats.torch.template import Applied, Stored, Template
 from forerun.graph.graph import Graph
 
-VERSION = 3
+VERSION = 4
 _DAMAGE = (OSError, ValueError, LookupError, TypeError)
 # The columns of a graph.
 _LISTS = ("names", "groups", "layers", "output_names")

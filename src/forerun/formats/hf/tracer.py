@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -37,6 +37,18 @@ def _contained(failure: str) -> Iterator[None]:
         raise InputError(failure.replace("CAUSE", cause)) from error
     finally:
         logging.disable(disabled)
+
+
+def _of_the_scan(guards: Sequence[str], cache: Collection[str]) -> set[str]:
+    """A first pass that loops over tokens or chunks leaves a state whose size does not tell how many.
+
+    Beside keys, a pinned length must stay so, since their sizes were then recorded as plain numbers.
+    """
+    attended = [name.endswith(("keys", "values")) for name in cache]
+    if all(attended):
+        return set()
+    marks = ("Mod(", "//") if any(attended) else ("Mod(", "//", "Eq(length,")
+    return {guard for guard in guards if "length" in guard and any(mark in guard for mark in marks)}
 
 
 class Tracer:
@@ -115,8 +127,10 @@ class _Session:
         )
         for name, tensor in self._cache().items():
             self._recorder.declare(tensor, name, "cache")
+        spared = _of_the_scan(self._symbols.guards(), self._cache().keys())
         traces = self._infer(inputs)
-        return "next", [*self._symbols.guards(), *(f"Eq({name}, {n})" for name, n in fixed.items())], traces
+        guards = [guard for guard in self._symbols.guards() if guard not in spared]
+        return "next", [*guards, *(f"Eq({name}, {n})" for name, n in fixed.items())], traces
 
     def _cache(self) -> dict[str, Any]:
         cache = architecture.cache_in(self._output)

@@ -48,14 +48,11 @@ class Watcher:
                 stack.enter_context(module.register_forward_hook(partial(self._leave, is_block)))
             for owner, name, wrap in (
                 (transformers.AttentionInterface, "get_interface", self._attention_finder),
+                (transformers.PreTrainedModel, "warn_if_padding_and_no_attention_mask", _giving(None)),
                 (transformers.Cache, "update", self._cache_update),
-                (masking_utils, "fast_all", lambda _: lambda *_: True),  # no input is padded
-                (masking_utils, "find_packed_sequence_indices", lambda _: lambda *_: None),  # none are packed
-                (
-                    moe,
-                    "_weighted_sum",
-                    lambda real: partial(real, chunk_bytes=2**62),
-                ),  # one trace for all sizes
+                (masking_utils, "fast_all", _giving(True)),  # no input is padded
+                (masking_utils, "find_packed_sequence_indices", _giving(None)),  # none are packed
+                (moe, "_weighted_sum", lambda real: partial(real, chunk_bytes=2**62)),  # for all sizes
                 (functional, "scaled_dot_product_attention", partial(_fused_attention, on_cpu)),
                 (functional, "dropout", partial(_fused_dropout, on_cpu)),
             ):
@@ -116,6 +113,11 @@ class Watcher:
             return results
 
         return update
+
+
+def _giving(answer: object) -> Callable[[object], Callable[..., object]]:
+    """In place of a function that looks at data."""
+    return lambda _: lambda *_: answer
 
 
 def _fused_attention(on_cpu: bool, real: Callable[..., Any]) -> Callable[..., Any]:
