@@ -1,11 +1,11 @@
 """How long the HTML report and the what-ifs take for a large graph.
 
+    python benchmarks/report_speed.py [--nodes N ...] [--json]
+
 The page is driven in the Chromium on PATH, without a GPU. A time in the browser runs from the event to the
 end of the frame that shows it, and is the median of several.
 """
 
-import argparse
-import json
 import shutil
 import statistics
 import tempfile
@@ -14,11 +14,13 @@ from pathlib import Path
 
 from onnx import TensorProto, helper
 from playwright.sync_api import sync_playwright
+from rows import benchmark_parser, print_rows
 
 import forerun
 
 FLAGS = ("--disable-gpu", "--disable-background-networking", "--disable-component-update", "--disable-sync")
 DEVICES = 4
+CLUSTER = f"{DEVICES}xh100-sxm"
 ROW = ("MatMul", "Relu", "Softmax", "Add", "Tanh")
 TIMED = """async ([id, action]) => {
   const target = document.getElementById(id), start = performance.now();
@@ -71,25 +73,23 @@ def in_browser(path):
         return figures
 
 
+def instance(nodes):
+    prediction = forerun.predict(chains(nodes), on=CLUSTER)
+    _, what_if_s = timed(lambda: prediction.what_would_help)
+    page, write_s = timed(prediction.to_html)
+    row = {"instance": f"{nodes} nodes", "what_if_s": what_if_s, "write_s": write_s}
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "report.html")
+        path.write_text(page, encoding="utf-8")
+        return row | {"megabytes": round(path.stat().st_size / 1e6, 1)} | in_browser(path)
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = benchmark_parser(__doc__)
     parser.add_argument("--nodes", type=int, nargs="+", default=[1000, 100_000])
-    parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    cluster = f"{DEVICES}xh100-sxm"
-    forerun.predict(chains(100), on=cluster).to_html()  # loads the kernels and the templates
-    for nodes in arguments.nodes:
-        prediction, predict_s = timed(lambda nodes=nodes: forerun.predict(chains(nodes), on=cluster))
-        _, what_if_s = timed(lambda prediction=prediction: prediction.what_would_help)
-        page, write_s = timed(prediction.to_html)
-        row = {"nodes": nodes, "build_and_predict_s": predict_s, "what_if_s": what_if_s, "write_s": write_s}
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "report.html")
-            path.write_text(page, encoding="utf-8")
-            row |= {"megabytes": round(path.stat().st_size / 1e6, 1)} | in_browser(path)
-        print(
-            json.dumps(row) if arguments.json else "  ".join(f"{key} {value}" for key, value in row.items())
-        )
+    forerun.predict(chains(100), on=CLUSTER).to_html()  # loads the kernels and the templates
+    print_rows(map(instance, arguments.nodes), arguments.json)
 
 
 if __name__ == "__main__":

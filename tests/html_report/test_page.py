@@ -144,7 +144,7 @@ def test_mouse_selects_and_zooms(visit, prediction):
     page.keyboard.down("Control")
     page.mouse.wheel(0, -100)
     page.keyboard.up("Control")
-    page.wait_for_function("document.getElementById('time-axes').layout.xaxis.range[0] > 0")
+    page.wait_for_function("() => document.getElementById('time-axes').layout.xaxis.range[0] > 0")
 
     page.select_option("#device", "left")
     settle(page)
@@ -340,12 +340,15 @@ def test_compare_shows_predicted_beside_measured(cli, visit, write, tmp_path):
     memory = page.evaluate("(({data, layout}) => [data[1].y, layout.yaxis.range])(window['memory-plot'])")
     assert max(memory[0]) < memory[1][1]
     page.set_viewport_size({"width": 380, "height": 800})
-    settle(page)
+    page.wait_for_function(
+        "() => [...document.querySelectorAll('.js-plotly-plot')].every(it => it.layout.width < 380)"
+    )
     assert page.evaluate(
         "[...document.querySelectorAll('html, .card')].every(it => it.scrollWidth <= it.clientWidth)"
     )
-    ticks = [tick.bounding_box() for tick in page.locator("#time-axes .xtick").all()]
-    assert all(left["x"] + left["width"] < right["x"] for left, right in pairwise(ticks))
+    boxes = [tick.bounding_box() for tick in page.locator("#time-axes .xtick").all()]
+    ticks = sorted((box["x"], box["x"] + box["width"]) for box in boxes)
+    assert ticks and all(left[1] < right[0] for left, right in pairwise(ticks))
     assert "faster device is not known" in page.inner_text(".help >> visible=true")
 
 

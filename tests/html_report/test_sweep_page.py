@@ -41,6 +41,8 @@ def test_every_point_is_drawn_and_can_be_filtered(visit):
     page.keyboard.press("Space")
     assert len(lines(page)) == 2 and page.inner_text("#row-count") == "6 of 12"
     assert page.locator("#leaders .range").first.inner_text() == "slow, batch 1, <i> 1"
+    labels = [text for line in lines(page) for text in line["text"]]
+    assert page.locator("#rate-plot .textpoint text").all_text_contents() == labels
     page.get_by_label("slow").uncheck()
     assert not page.is_visible("#rate-plot") and not page.is_visible("#leaders")
     page.get_by_label(NASTY).check()

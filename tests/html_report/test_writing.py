@@ -2,11 +2,14 @@
 
 import json
 import re
+from copy import copy
+from types import SimpleNamespace
 
 import pytest
 
 import forerun
 from forerun.report.html import report
+from forerun.report.wording import overall_fit
 from tests.html_report.results import device, two_devices
 from tests.samples import node, onnx_model, task, task_text, task_workload
 
@@ -67,6 +70,12 @@ def test_what_the_runtime_takes_is_said_beside_the_fit():
     cluster = forerun.Cluster([device(memory=1024, reserved=512)])
     text = str(forerun.predict(task_workload(task("a", persistent_bytes=1000)), cluster))
     assert "1000 B of 1 KiB: does not fit, by 488 B" in text and "the fit adds 512 B for the runtime" in text
+
+
+def test_a_prompt_that_does_not_fit_is_said_beside_the_fit(prediction):
+    vars(doubted := copy(prediction))["language_model"] = SimpleNamespace(prompt_fits=False)
+    assert overall_fit(prediction) == ("fits", "good")
+    assert overall_fit(doubted) == ("fits, but its prompt does not in one pass", "doubtful")
 
 
 def test_the_same_prediction_gives_the_same_page(prediction):

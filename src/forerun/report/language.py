@@ -63,8 +63,8 @@ def room(answer: LanguageAnswer) -> Iterator[Figure]:
         rest = f"at this {length}" if length in answer.dims else ""
         yield Figure("room for", _most("batch", answer.largest_batch), rest)
     if answer.largest_context is not None:
-        limit = "(the model's limit) " if 0 < answer.largest_context == answer.context_limit else ""
-        yield Figure("room for", _most(length, answer.largest_context), f"{limit}at this batch")
+        limit = " (the model's limit)" if 0 < answer.largest_context == answer.context_limit else ""
+        yield Figure("room for", _most(length, answer.largest_context), f"at this batch{limit}")
 
 
 def _most(dimension: str, size: int) -> str:

@@ -35,8 +35,11 @@ def _summary(result: Any) -> list[RenderableType]:
             return diff_summary(result)
         case Sweep():
             return sweep_summary(result)
-    from forerun.report.plans import plan_summary
+    from forerun.optimizers.plans.running import PlanRun
+    from forerun.report.plans import plan_summary, run_summary
 
+    if isinstance(result, PlanRun):
+        return run_summary(result)
     return plan_summary(result, wording.target(result.devices), None)
 
 

@@ -32,7 +32,7 @@ def sweep_summary(sweep: Sweep) -> list[RenderableType]:
     remarks = list(_remarks(sweep))
     if hidden := len(sweep.rows) - len(shown):
         remarks.append(("note", _more(hidden, "row")))
-    lines = ([*(column.cell(row) for column in shown_columns), styled(standing(row))] for row in shown)
+    lines = ([*(literal(each.cell(row)) for each in shown_columns), styled(standing(row))] for row in shown)
     return [
         literal(f"{', '.join(filter(None, (sweep.model, setting(sweep))))}: {counts(sweep)}", "bold"),
         table([*(column.heading for column in shown_columns), ""], lines, left=(0, len(shown_columns))),

@@ -17,43 +17,36 @@ _FIRST_LANE = 100_000
 
 def trace(prediction: Prediction) -> dict[str, Any]:
     """A process per device and link, a thread per lane, a flow per dependency, and memory counters."""
+    nodes, lanes = prediction.nodes, assign_lanes(prediction.nodes)
     pids = {name: pid for pid, name in enumerate([*prediction.devices, *prediction.links], start=1)}
-    lanes = assign_lanes(prediction.nodes)
-    tids: dict[tuple[str, int], int] = {}
-    anchors: dict[str, Event] = {}
-    events = [
-        {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}} for name, pid in pids.items()
-    ]
-    for node, lane in zip(prediction.nodes, lanes, strict=True):
-        if (node.device, lane) not in tids:
-            tids[node.device, lane] = tid = _FIRST_LANE + len(tids)
-            kind = "compute" if node.device in prediction.devices else "transfers"
-            title = "takes no time" if lane < 0 else f"{kind} {lane + 1}" if lane else kind
-            events.append(
-                {
-                    "ph": "M",
-                    "name": "thread_name",
-                    "pid": pids[node.device],
-                    "tid": tid,
-                    "args": {"name": title},
-                }
-            )
-        anchors[node.name] = {
-            "pid": pids[node.device],
-            "tid": tids[node.device, lane],
-            "ts": node.start_ns / 1000,
-        }
-        events.append(_slice(node) | anchors[node.name])
-    for number, (source, target) in enumerate(_dependencies(prediction.nodes), start=1):
+    tracks = [(node.device, lane) for node, lane in zip(nodes, lanes, strict=True)]
+    tids = {track: tid for tid, track in enumerate(dict.fromkeys(tracks), start=_FIRST_LANE)}
+    starts = {
+        node.name: {"pid": pids[node.device], "tid": tids[track], "ts": node.start_ns / 1000}
+        for node, track in zip(nodes, tracks, strict=True)
+    }
+    events = [_naming("process", name, pid=pid) for name, pid in pids.items()]
+    for (place, lane), tid in tids.items():
+        kind = "compute" if place in prediction.devices else "transfers"
+        title = "takes no time" if lane < 0 else f"{kind} {lane + 1}" if lane else kind
+        events.append(_naming("thread", title, pid=pids[place], tid=tid))
+    events += (_slice(node) | starts[node.name] for node in nodes)
+    for number, (source, target) in enumerate(_dependencies(nodes), start=1):
         flow = {"name": "input", "cat": "dependency", "id": number}
-        events += [flow | {"ph": "s"} | anchors[source], flow | {"ph": "f", "bp": "e"} | anchors[target]]
-    for name, device in prediction.devices.items():
-        for time_ns, live in prediction.memory_over_time(name):
-            sizes = {"weights": device.persistent_bytes, "activations": live}
-            events.append(
-                {"ph": "C", "name": "memory", "pid": pids[name], "ts": time_ns / 1000, "args": sizes}
-            )
+        events += [flow | {"ph": "s"} | starts[source], flow | {"ph": "f", "bp": "e"} | starts[target]]
+    for name in prediction.devices:
+        events += _memory(prediction, name, pids[name])
     return {"traceEvents": events, "displayTimeUnit": "ns"}
+
+
+def _naming(what: str, name: str, **ids: int) -> Event:
+    return {"ph": "M", "name": f"{what}_name", **ids, "args": {"name": name}}
+
+
+def _memory(prediction: Prediction, device: str, pid: int) -> Iterator[Event]:
+    for time_ns, live in prediction.memory_over_time(device):
+        sizes = {"weights": prediction.devices[device].persistent_bytes, "activations": live}
+        yield {"ph": "C", "name": "memory", "pid": pid, "ts": time_ns / 1000, "args": sizes}
 
 
 def assign_lanes(nodes: list[NodeResult]) -> list[int]:

@@ -36,7 +36,7 @@ function describeRoofline(points) {
   const roofed = points && bandwidth && limits.length;
   const remarks = [
     points ? `A point is the ops of one shape on ${name}, sized by their time.` : `No op on ${name} has a count of FLOPs.`,
-    points > rooflinePoints.length && `${formatWhole(points - rooflinePoints.length)} with little time or work left out.`,
+    points > rooflinePoints.length && `Left out: ${formatWhole(points - rooflinePoints.length)} with little time or work.`,
     roofed && rooflinePoints.some((point) => point.rate > 1.05 * point.intensity * bandwidth) && "Data in a cache lifts a point above the slope.",
   ];
   $("roofline-hint").textContent = remarks.filter(Boolean).join(" ");

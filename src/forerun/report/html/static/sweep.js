@@ -45,7 +45,8 @@ function traceOf(points, key, labels) {
     x: points.map((point) => point.latency_ns),
     y: points.map((point) => point[key]),
     customdata: points,
-    text: points.map((point) => (labels.has(point) ? plotText(shortened(point.at[(ALONG ?? VARYING[0]).index], 16)) : "")),
+    // Plotly never brings back a label that has once been empty.
+    text: points.map((point) => (labels.has(point) ? plotText(shortened(point.at[(ALONG ?? VARYING[0]).index], 16)) : " ")),
     textposition: "top left",
     cliponaxis: false,
     mode: "lines+markers+text",

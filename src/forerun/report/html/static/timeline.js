@@ -1,5 +1,7 @@
 // The timeline's axes, and how the mouse and the keys zoom and select in it.
 
+// A link from gpu:0 to gpu:1 is labelled "gpu:0 → 1".
+const NUMBERED_ENDS = /^(.*:)(\d+) -> \1(\d+)$/;
 const LETTER_PX = 6.2;
 const RIGHT_PX = 12;
 const AXIS_PX = 24;
@@ -8,7 +10,7 @@ const ZOOM_STEP = 2;
 
 function bandLabels() {
   const letters = Math.max(9, Math.min(Math.floor($("tracks").clientWidth / 4 / LETTER_PX), 26));
-  return BANDS.map((band) => shortened(band.run.places[band.place].replace(" -> ", " → "), letters));
+  return BANDS.map((band) => shortened(band.run.places[band.place].replace(NUMBERED_ENDS, "$1$2 -> $3").replace(" -> ", " → "), letters));
 }
 
 /** The memory plot has the same margins, so that its times line up. */
