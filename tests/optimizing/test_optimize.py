@@ -99,6 +99,9 @@ def test_a_model_too_large_for_one_device_is_split(cli, write):
     path, cluster = write("t.json", task_text(*layers)), write("c.toml", CLUSTER.format("memory = 410"))
     result = cli("optimize", path, "--on", cluster, "--iterations", 2000, "--json").json
     assert (result["before"], result["after"], result["fits"]) == (40, 70, True)
+    for memory, is_crowded in ((470, True), (500, False)):
+        notes = forerun.optimize(path, pair_of_cpus(1, memory), iterations=0).notes
+        assert any("little memory is left on cpu" in note for note in notes) == is_crowded
 
     tiny = write("tiny.toml", CLUSTER.format("memory = 150"))
     assert "short" in cli("optimize", path, "--on", tiny, "--iterations", 2000).error

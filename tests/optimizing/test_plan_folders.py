@@ -166,6 +166,7 @@ def test_a_plan_without_its_weights_runs_on_stand_ins(cli, tmp_path):
     forerun.optimize(path, pair_of_cpus(), goal="throughput", iterations=10).save(tmp_path / "plan")
     result = forerun.run(tmp_path / "plan", steps=1)
     assert (result.outputs_match, result.stages) == (True, 2)
+    assert "in 2 stages" in str(result)
     assert any("stand in" in warning for warning in result.warnings)
 
 

@@ -79,6 +79,14 @@ def test_layers_that_fit_on_one_device_stay_there_for_latency(llama):
     assert len(set(plan.device_map.values())) == 1
 
 
+def test_layers_on_a_cpu_beside_a_gpu_are_pointed_out(llama):
+    cpu, gpu = (forerun.Device(kind, kind, {"float32": 1e9}, 1e10) for kind in ("cpu", "gpu"))
+    cluster = forerun.Cluster([cpu, gpu], [forerun.Link(bandwidth=1e10)])
+    plan = forerun.optimize(llama, cluster, goal="throughput", dims=DIMS, iterations=200)
+    assert set(plan.device_map.values()) == {"cpu", 0}
+    assert any("computes on the CPU" in note for note in plan.notes)
+
+
 def test_a_head_with_weights_of_its_own_stays_with_the_tied_one(tmp_path):
     source = saved(SMALL["bert"], tmp_path)
     plan = forerun.optimize(source, "2xl4", goal="throughput", dims=DIMS, iterations=200)

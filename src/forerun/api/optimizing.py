@@ -5,9 +5,8 @@ from numbers import Integral
 from os import PathLike
 from typing import Unpack
 
-from forerun.api.loading import LoadOptions, has_modes
-from forerun.api.predicting import load_for
-from forerun.costs.model import CostModel
+from forerun.api.loading import has_modes
+from forerun.api.predicting import PredictOptions, load_for, parted
 from forerun.errors import InputError
 from forerun.hardware.targets import Target
 from forerun.optimizers.goals import goal_named
@@ -33,14 +32,8 @@ def optimize(
     iterations: int | None = None,
     contiguous: bool = True,
     optimizers: Sequence[GraphOptimizer | str] = (),
-    costs: str | PathLike[str] | CostModel = "auto",
-    policy: str | None = None,
-    threads: int | None = None,
-    tf32: bool = False,
-    probe: bool = False,
-    static_shapes: bool = True,
     on_progress: Callable[[Progress], object] | None = None,
-    **options: Unpack[LoadOptions],
+    **options: Unpack[PredictOptions],
 ) -> Plan:
     """Find the placement and order with the lowest latency, the highest throughput or the lowest peak memory.
 
@@ -57,10 +50,13 @@ def optimize(
     if not contiguous and chosen != "throughput":
         raise InputError(f"--unrestricted is for --goal throughput, and changes nothing for {chosen}")
     first = optimizers_named(optimizers)
-    workload, cluster, prices = load_for(model, on, costs, threads, tf32, probe, options)
+    pricing, loading = parted(options)
+    costs, probe = pricing.get("costs", "auto"), pricing.get("probe", False)
+    threads, tf32 = pricing.get("threads"), pricing.get("tf32", False)
+    workload, cluster, prices = load_for(model, on, costs, threads, tf32, probe, loading)
     if prices is not costs:  # a plan's own
         costs, probe = workload.planned.named_costs, probe or workload.planned.probed
-    if not static_shapes:
+    if not pricing.get("static_shapes", True):
         workload = with_real_shapes(workload)
     kind = Search
     if has_modes(workload.model):
@@ -74,7 +70,7 @@ def optimize(
     search = kind(
         chosen, costs=prices, contiguous=contiguous, seed=seed, iterations=iterations, on_progress=on_progress
     )
-    setting = Setting(model, workload, cluster, costs, probe, prices, policy)
+    setting = Setting(model, workload, cluster, costs, probe, prices, pricing.get("policy"))
     return make_plan(setting, first, search, allowance)
 
 

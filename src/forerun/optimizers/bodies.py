@@ -24,7 +24,7 @@ class Body:
 
 
 def format_of(workload: Workload) -> str:
-    """ "onnx", "tensorflow", "tasks" or "": the kind of file that it can be written as."""
+    """The name of its reader in `formats` or, for a graph that was built, of the one that suits its ops."""
     if workload.model:
         return type(workload.model).__module__.removeprefix("forerun.formats.").partition(".")[0]
     domains = {op.domain for op in workload.graph.ops}

@@ -28,16 +28,19 @@ def projected(
     The nodes of one fusion share a device and follow each other. One that does not run comes just before
     the first that reads it.
     """
-    names, devices = program.names, placement.tolist()
-    pairs = [
-        (written.position(name), devices[node])
-        for node in order.tolist()
-        for name in (origins.get(names[node], ()) if origins else (names[node],))
-        if name in written
-    ]
-    positions, chosen = np.array(pairs, np.int32).reshape(-1, 2).T
+    if program.graph is written:
+        positions, runners = program.nodes[order], order
+    else:
+        names = program.names
+        pairs = [
+            (written.position(name), node)
+            for node in order.tolist()
+            for name in (origins.get(names[node], ()) if origins else (names[node],))
+            if name in written
+        ]
+        positions, runners = np.array(pairs, np.int32).reshape(-1, 2).T
     device = np.full(len(written), _NONE, np.int32)
-    device[positions] = chosen
+    device[positions] = placement[runners]
     idle = np.flatnonzero(device == _NONE).astype(np.int32)
     if len(idle):
         device = _with_idle_nodes(written, device, idle, placer)

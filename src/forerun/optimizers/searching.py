@@ -148,6 +148,8 @@ def _is_among(nodes: Indices, graph: Graph) -> np.ndarray:
 def _leaders(workload: Workload, priced: Priced) -> Indices:
     """For each node that runs, the user's node that it takes its device from, or -1."""
     written, program = workload.graph, priced.program
+    if program.graph is written:
+        return program.nodes
     names = program.names
     if priced.workload.origins and len(program.cluster.devices) > 1:
         # A fused node takes its layer and its device from the same one, so give each a layer of its own.

@@ -10,7 +10,7 @@ from forerun.collector import collector_paused
 from forerun.costs.model import CostModel
 from forerun.errors import InputError
 from forerun.estimate.cost_models import cost_model
-from forerun.estimate.prediction import Prediction
+from forerun.estimate.prediction import Prediction, outcome_of
 from forerun.graph.graph import Graph
 from forerun.graph.workload import Workload
 from forerun.hardware.cluster import Cluster, Device
@@ -176,7 +176,7 @@ def _overhead_when_full(device: Device, tried: Prediction, model: CostModel) -> 
 
 
 def _as_simulated(workload: Workload, prediction: Prediction) -> Graph:
-    outcome = prediction._outcome
+    outcome = outcome_of(prediction)
     timeline = outcome.timeline
     placer = outcome.model.placer(timeline.program.cluster)
     order = order_taken(timeline)

@@ -10,6 +10,7 @@ from typing import Any
 import onnx
 
 from forerun.errors import some_of
+from forerun.estimate.prediction import outcome_of
 from forerun.formats.onnx import weights
 from forerun.formats.onnx.model import OnnxModel, read
 from forerun.formats.onnx.skim import skim
@@ -75,7 +76,7 @@ class OnnxFiles(ModelFiles):
                 *(some_of(absent, 3), ORIGINAL),
             )
         here = all(device.like == LOCAL for device in plan._setting.cluster.devices)
-        rewritten = bool(plan.prediction_after._outcome.origins) and workload.keeps_order
+        rewritten = bool(outcome_of(plan.prediction_after).origins) and workload.keeps_order
         if rewritten and here and model and not portable and not absent and (cut := _as_run(plan, folder)):
             return cut
         if workload.keeps_order and (rewritten or plan.goal == "memory"):
@@ -113,7 +114,7 @@ class OnnxFiles(ModelFiles):
 
 def _as_run(plan: Plan, folder: Path) -> Stages | None:
     """Cut the very graph that was simulated. None if the runtime now makes another of the model."""
-    outcome, names = plan.prediction_after._outcome, plan._setting.cluster.names
+    outcome, names = outcome_of(plan.prediction_after), plan._setting.cluster.names
     with Child(f"loading {plan.model} in ONNX Runtime") as child:
         start = Writer(plan._searched)
         if not (source := start.same_file):

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from forerun.errors import InputError, some_of
+from forerun.estimate.displayable import Printable
 from forerun.estimate.measuring import MAX_STEPS
 from forerun.estimate.prediction import SCHEMA, Prediction
 from forerun.estimate.results import plain
@@ -34,7 +35,7 @@ _CHECKED_SAMPLES = 3
 
 
 @dataclass(frozen=True)
-class PlanRun:
+class PlanRun(Printable):
     """Figures are the latency, the interval or the largest peak, by the plan's goal."""
 
     model: str
