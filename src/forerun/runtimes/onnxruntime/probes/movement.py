@@ -1,5 +1,7 @@
 """Probes of ops that move memory. Size is in elements."""
 
+from onnx import TensorProto
+
 from forerun.runtimes.onnxruntime.probes.bench import TRUE_SHARE, Bench
 from forerun.runtimes.onnxruntime.probes.draws import Draw, recipe
 from forerun.runtimes.onnxruntime.probes.vector import OCCASIONAL, SLOW
@@ -66,7 +68,8 @@ def _by_index(bench: Bench, draw: Draw, op_type: str) -> None:
 def _non_zero(bench: Bench, draw: Draw, any_found: bool) -> None:
     outer = draw.choice((), (4,), (2, 2, 2))
     shape = *outer, draw.rest(*outer)
-    mask = bench.fresh(*shape, dtype="bool") if any_found else bench.fresh(*shape, dtype="int32")
+    mask = bench.fresh(*shape, dtype="bool" if any_found else "int32")
+    mask = mask if any_found else bench.add("Cast", mask, to=TensorProto.BOOL)
     bench.shapes[bench.add("NonZero", mask)] = len(shape), round(any_found * TRUE_SHARE * draw.size)
 
 
