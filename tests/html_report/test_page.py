@@ -346,7 +346,7 @@ def test_compare_shows_predicted_beside_measured(cli, visit, write, tmp_path):
     assert page.evaluate(
         "[...document.querySelectorAll('html, .card')].every(it => it.scrollWidth <= it.clientWidth)"
     )
-    boxes = [tick.bounding_box() for tick in page.locator("#time-axes .xtick").all()]
+    boxes = [tick.bounding_box() for tick in page.locator("#time-axes .xtick text").all()]
     ticks = sorted((box["x"], box["x"] + box["width"]) for box in boxes)
     assert ticks and all(left[1] < right[0] for left, right in pairwise(ticks))
     assert "faster device is not known" in page.inner_text(".help >> visible=true")

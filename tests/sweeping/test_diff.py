@@ -214,6 +214,11 @@ def test_names_stay_text(cli, write):
     assert {*shown, str(old)} <= {child.content for child in inline if child.type == "code_inline"}
 
 
+def test_a_slash_after_punctuation_makes_no_layer(write):
+    old, new = (write(f"{ns}.json", task_text(task(NASTY[0], ns))) for ns in (1, 2))
+    assert [layer.name for layer in forerun.diff(old, new, "t4").layers] == ["</script><b>"]
+
+
 def test_names_in_warnings_stay_text(cli, tmp_path):
     odd = [node(name, "x", f"y{index}", domain="com.example") for index, name in enumerate(NASTY)]
     path = saved(onnx_model(odd, {"x": [4]}, [each.name for each in odd]), tmp_path)

@@ -58,12 +58,12 @@ def diff_layers(
 
 
 def _layers(nodes: Sequence[SavedNode]) -> dict[str, _Layer]:
-    """A fused node has the layer of its costliest part. A node without a layer stands for itself."""
+    """A fused node has its costliest part's layer. If that has no letter or digit, the node stands alone."""
     members = defaultdict(list)
     for node in nodes:
         written = sum(output.bytes for output in node.outputs) if node.bytes else 0  # a view writes nothing
         if any(figures := (node.end_ns - node.start_ns, node.flops, node.weight_bytes, written)):
-            members[node.layer or node.name].append((node.op, figures))
+            members[node.layer if any(map(str.isalnum, node.layer)) else node.name].append((node.op, figures))
     return {
         name: _Layer(
             tuple(sorted(op for op, _ in found)),
