@@ -11,6 +11,7 @@ import numba
 import numpy as np
 from numba.core import caching, event
 from numba.core.runtime import rtsys
+from numba.core.types import unliteral
 from numba.extending import is_jitted
 from numpy.typing import NDArray
 
@@ -57,7 +58,7 @@ def _checksum(file: str) -> int:
 
 def kernel(function: _Function) -> _Function:
     """Compile on first use and keep the result on disk. It may not allocate, and bounds go unchecked."""
-    dispatcher = numba.njit(**_OPTIONS)(function)
+    dispatcher = _dispatcher(function)
     try:
         dispatcher._cache = _KernelCache(function)
     except RuntimeError:  # numba may write neither beside the package nor in the user's cache
@@ -71,14 +72,22 @@ def kernel(function: _Function) -> _Function:
 
 def inlined(function: _Function) -> _Function:
     """A piece of a kernel: called from compiled code only, and merged into its caller."""
-    return cast(_Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
+    return cast(_Function, _dispatcher(function, forceinline=True, no_cpython_wrapper=True))
+
+
+def _dispatcher(function: Callable[..., Any], **options: bool) -> Any:
+    """A call with a constant argument shares the plain version; numba would compile one for each value."""
+    dispatcher = numba.njit(**_OPTIONS, **options)(function)
+    template = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda given, named: template(tuple(map(unliteral, given)), named)
+    return dispatcher
 
 
 class _CompileNotice(event.Listener):  # type: ignore[misc]
     """Explains the pause, once, when a kernel was not found on disk."""
 
     said = False
-    when = "first run only, some seconds"
+    when = "first run only; seconds for a prediction, up to a minute for a search"
 
     def on_start(self, started: Any) -> None:
         if not self.said and started.data["dispatcher"].py_func.__module__.startswith("forerun."):
