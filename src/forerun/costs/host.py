@@ -45,7 +45,8 @@ def paced(graph: Graph, alone_ns: Int64s, host_ns: Int64s) -> Int64s:
     for device in np.flatnonzero(host_ns.any(axis=0)).tolist():
         queued = (host_ns[:, device] > 0) & (alone_ns[:, device] >= 0)
         by_op = np.where(queued, (host_ns[:, device], alone_ns[:, device]), 0).astype(np.float64)
-        run_ns = Queue(*by_op[:, graph.op_index] * graph.repeats).run_ns()
+        by_node = by_op[:, graph.op_index] * graph.repeats
+        run_ns = Queue(by_node[0], by_node[1]).run_ns()
         floors = np.arange(0, by_op[0].max() + _FLOOR_STEP_NS, _FLOOR_STEP_NS)
         totals_ns = np.maximum(by_op[1, queued], floors[:, None]) @ runs[queued]
         floor = floors[min(totals_ns.searchsorted(run_ns), len(floors) - 1)]

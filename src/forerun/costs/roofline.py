@@ -87,6 +87,7 @@ class Roofline(CostModel):
     def warnings(self, op: Op, device: Device) -> list[str]:
         return [
             f"{device.name} has no {rate_type(work.dtype)} rate, so its {used} rate stands in as a guess"
+            + ("; float16 would suit it" if work.dtype == "bfloat16" and "float16" in device.flops else "")
             for work in pieces(op.work)
             if isinstance(work, Matrix)
             and (used := matrix_type(device, work.dtype)) not in (rate_type(work.dtype), "tf32")

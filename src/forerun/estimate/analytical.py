@@ -11,7 +11,7 @@ from forerun.estimate.estimator import CostEstimator
 from forerun.estimate.prediction import Prediction
 from forerun.estimate.priced import Priced
 from forerun.graph.graph import Graph
-from forerun.graph.workload import Workload
+from forerun.graph.workload import Policy, Workload
 from forerun.hardware.targets import Target, load_cluster
 from forerun.schedule.simulate import policy_named, simulate
 
@@ -59,11 +59,14 @@ class AnalyticalCostEstimator(CostEstimator):
             return learnt
         return learnt.with_devices({node.name: node.device for node in graph if node.name in learnt})
 
-    def predict_costs(self, graph: Graph) -> Prediction:
-        graph = self._with_learnt_shapes(graph)
+    def _prepared(self, graph: Graph) -> tuple[Priced, Policy]:
         if self._priced is None or not self._priced.serves(graph):
             self._priced = Priced.of(self.workload.with_graph(graph), self._cluster, self._model)
-        priced, policy = self._priced, self._policy or self._priced.policy
+        return self._priced, self._policy or self._priced.policy
+
+    def predict_costs(self, graph: Graph) -> Prediction:
+        graph = self._with_learnt_shapes(graph)
+        priced, policy = self._prepared(graph)
         priorities = None
         if self._priorities is not None:
             for name in self._priorities:
@@ -76,3 +79,8 @@ class AnalyticalCostEstimator(CostEstimator):
         placement = priced.place(graph)
         timeline = simulate(priced.program, placement[priced.program.nodes], policy, priorities=priorities)
         return priced.prediction(timeline, placement, policy)
+
+
+def priced_already(estimator: AnalyticalCostEstimator, graph: Graph) -> tuple[Priced, Policy] | None:
+    """For a search to start from, if this is the graph that the estimator priced last."""
+    return estimator._prepared(graph) if estimator._priced and estimator._priced.written is graph else None

@@ -8,7 +8,7 @@ import numpy as np
 
 from forerun.compiled import Indices
 from forerun.costs.model import CostModel
-from forerun.estimate.analytical import AnalyticalCostEstimator
+from forerun.estimate.analytical import AnalyticalCostEstimator, priced_already
 from forerun.estimate.cost_models import cost_model
 from forerun.estimate.estimator import CostEstimator
 from forerun.estimate.priced import Priced
@@ -91,8 +91,9 @@ class Search(GraphOptimizer):
     def _start(self, cluster: Cluster, workload: Workload) -> tuple[Priced, Indices, Policy]:
         """How the workload runs as it stands."""
         for estimator in self._estimators:
-            if (priced := estimator._priced) and priced.written is workload.graph:
-                return priced, priced.place(workload.graph), estimator._policy or priced.policy
+            if known := priced_already(estimator, workload.graph):
+                priced, policy = known
+                return priced, priced.place(workload.graph), policy
         priced = Priced.of(workload, cluster, cost_model(self._costs, workload, cluster))
         return priced, priced.place(workload.graph), priced.policy
 
