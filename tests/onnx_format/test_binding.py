@@ -184,3 +184,10 @@ def test_an_unknown_name_is_told_from_other_bad_input(given):
     with pytest.raises(UnknownNameError) as raised:
         read(parse(PRODUCT, w=(8, 16))).bind(Bindings(**given))
     assert raised.value.name == "ghost"
+
+
+@pytest.mark.parametrize(("dim", "size"), [("Max(1, n//2)", 5), ("floor(n/4) + 1", 3)])
+def test_a_dimension_may_be_an_expression_as_sympy_writes_it(dim, size):
+    model = parse("g (float[n] x, float[m] z) => (y) { y = Concat<axis=0>(x, z) }")
+    model.graph.input[1].type.tensor_type.shape.dim[0].dim_param = dim
+    assert bind(model, dims={"n": 10}).graph.spec("z").shape == (size,)

@@ -260,8 +260,9 @@ def test_a_missing_extra_gives_the_install_command(cli, tmp_path, monkeypatch):
 
 
 def test_activations_are_at_their_own_peak(tmp_path):
-    found = predicted(saved(LLAMA_70B, tmp_path), "4xh100-sxm", mode="train", batch=1, seq=4096)
-    saved_by_the_mlps = 80 * 4 * 4096 * 28672 * 2
+    source = saved(LLAMA_70B | {"num_hidden_layers": 12}, tmp_path)
+    found = predicted(source, "4xh100-sxm", mode="train", batch=1, seq=4096)
+    saved_by_the_mlps = 12 * 4 * 4096 * 28672 * 2
     assert saved_by_the_mlps < found.language_model.memory.activation_bytes < 3 * saved_by_the_mlps
 
 

@@ -118,7 +118,7 @@ def _encode(wired: Wired) -> list[Any]:
 
 def _decode(encoded: Any) -> Wired:
     (keys, columns, *rest), *holdings, warnings = encoded
-    arrays = {name: np.array(columns[name], dtype) for name, dtype in _ARRAYS.items()}
+    arrays: dict[str, Any] = {name: np.array(columns[name], dtype) for name, dtype in _ARRAYS.items()}
     template = Template(list(map(_key, keys)), Graph(ops=(), **columns | arrays), *rest)
     cache, gradients, optimizer = ({name: _meta(meta) for name, meta in held.items()} for held in holdings)
     return Wired(template, cache, gradients, optimizer, warnings)
