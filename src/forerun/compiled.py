@@ -11,7 +11,7 @@ import numba
 import numpy as np
 from numba.core import caching, event
 from numba.core.runtime import rtsys
-from numba.core.types import unliteral
+from numba.core.types.misc import unliteral
 from numba.extending import is_jitted
 from numpy.typing import NDArray
 

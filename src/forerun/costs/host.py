@@ -49,6 +49,6 @@ def paced(graph: Graph, alone_ns: Int64s, host_ns: Int64s) -> Int64s:
         run_ns = Queue(by_node[0], by_node[1]).run_ns()
         floors = np.arange(0, by_op[0].max() + _FLOOR_STEP_NS, _FLOOR_STEP_NS)
         totals_ns = np.maximum(by_op[1, queued], floors[:, None]) @ runs[queued]
-        floor = floors[min(totals_ns.searchsorted(run_ns), len(floors) - 1)]
+        floor = floors[min(int(totals_ns.searchsorted(run_ns)), len(floors) - 1)]
         execution_ns[queued, device] = np.maximum(alone_ns[queued, device], int(floor))
     return execution_ns

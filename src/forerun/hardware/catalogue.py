@@ -76,6 +76,12 @@ def entries() -> dict[str, Entry]:
     }
 
 
+def is_as_listed(device: Device) -> bool:
+    """Whether it is a device of the catalogue whose rates were left alone."""
+    listed = entries()[device.like].device if device.like in entries() else None
+    return bool(listed and (device.flops, device.bandwidth) == (listed.flops, listed.bandwidth))
+
+
 def entry(name: str) -> Entry:
     plain = re.sub(r"[\s_]+", "-", name.strip().lower())
     if plain in entries():

@@ -28,12 +28,6 @@ def short_name(reported: str) -> str:
     return _LISTED.get(words, words)
 
 
-def is_as_listed(device: Device) -> bool:
-    """Whether it is a GPU of the catalogue whose rates were left alone."""
-    listed = entries()[device.like].device if device.like in entries() else None
-    return bool(listed and (device.flops, device.bandwidth) == (listed.flops, listed.bandwidth))
-
-
 class Gpu(NamedTuple):
     name: str
     """As its driver reports it."""

@@ -14,7 +14,7 @@ from forerun.costs.roofline import Roofline
 from forerun.graph.op import Op
 from forerun.graph.work import Attention, Free, pieces
 from forerun.graph.workload import Workload
-from forerun.hardware.catalogue import entries, fits
+from forerun.hardware.catalogue import entries, fits, is_as_listed
 from forerun.hardware.cluster import Cluster, Device
 
 # Eager PyTorch prepares each kernel in Python. Assumed: a lone call takes 25 us or more in NeuSight's data.
@@ -104,9 +104,8 @@ def _launches_kernel(op: Op) -> bool:
 
 def _is_own(kernel: Kernel, device: Device) -> bool:
     """Whether this very device was measured on such kernels, at the rates that it now has."""
-    listed = entries()[device.like or ""].device
-    as_listed = (device.flops, device.bandwidth) == (listed.flops, listed.bandwidth)
-    return kernel.measured and as_listed and device.like in fits()["kernels"][kernel.kernel_class]["fits"]
+    was_measured = kernel.measured and device.like in fits()["kernels"][kernel.kernel_class]["fits"]
+    return was_measured and is_as_listed(device)
 
 
 def _kernel_spread(kernel: Kernel, device: Device) -> float:

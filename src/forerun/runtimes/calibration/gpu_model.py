@@ -6,11 +6,12 @@ from math import exp, hypot, log
 
 from forerun.graph.op import Op
 from forerun.graph.workload import Workload
+from forerun.hardware.catalogue import is_as_listed
 from forerun.hardware.cluster import Cluster, Device
 from forerun.runtimes.calibration.file import Calibration
 from forerun.runtimes.calibration.model import CalibratedCosts
 from forerun.runtimes.calibration.stored import how_to_name
-from forerun.runtimes.gpus import is_as_listed, short_name
+from forerun.runtimes.gpus import short_name
 
 _UNCHECKED = log(1.25)  # assumed: no probe runs long enough for the GPU to lower its clock
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from forerun.files import home
 from forerun.graph.workload import Workload
-from forerun.hardware.catalogue import entries
+from forerun.hardware.catalogue import entries, is_as_listed
 from forerun.hardware.cluster import Device
 from forerun.hardware.local import LOCAL
-from forerun.runtimes.gpus import is_as_listed, short_name
+from forerun.runtimes.gpus import short_name
 from forerun.runtimes.names import CPU, runtime_of
 
 
