@@ -78,7 +78,7 @@ def measure(
         measurement = measure(model, threads=threads, concurrency=concurrency, **chosen)
     if output:
         measurement.save(output)
-    outputs.give(measurement, "local")
+    outputs.give(measurement)
     limits.enforce(measurement)
 
 

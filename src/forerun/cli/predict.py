@@ -3,7 +3,6 @@
 from forerun.cli import options
 from forerun.cli.limits import Limits
 from forerun.cli.results import Outputs
-from forerun.errors import some_of
 
 
 def predict(
@@ -19,11 +18,6 @@ def predict(
     from forerun.api.predicting import predict
 
     outputs.check(model, on, pricing.costs)
-    prediction = predict(
-        model,
-        on,
-        **pricing.options(),
-        **binding.options(),
-    )
-    outputs.give(prediction, on or some_of(prediction.devices, 4))
+    prediction = predict(model, on, **pricing.options(), **binding.options())
+    outputs.give(prediction, on)
     limits.enforce(prediction)

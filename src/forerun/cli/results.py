@@ -74,8 +74,9 @@ class Outputs:
                 raise InputError(f"{first} and {flag} both name {destination}")
 
     @collector_paused()
-    def give(self, result: "Prediction", target: str) -> None:
+    def give(self, result: "Prediction", on: str | None = None) -> None:
         from forerun.report.summary import summary
+        from forerun.report.wording import target
 
         write_report(self.report, result)
         if self.trace:
@@ -84,4 +85,4 @@ class Outputs:
             write_atomically(self.trace, json.dumps(trace(result)))
         if self.run_metadata:
             write_atomically(self.run_metadata, result.to_run_metadata().SerializeToString())
-        print_result(result, self.as_json, lambda: summary(result, target))
+        print_result(result, self.as_json, lambda: summary(result, on or target(result.devices)))
