@@ -8,6 +8,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import prod
 
+# This module is `forerun.work`. The other kinds belong to the readers.
+__all__ = [
+    "Attention",
+    "Convolution",
+    "Copy",
+    "Elementwise",
+    "Fused",
+    "Given",
+    "MatrixProduct",
+    "Recurrent",
+    "Reduction",
+    "Transpose",
+    "View",
+    "Work",
+]
+
 
 @dataclass(frozen=True, slots=True)
 class Work:
