@@ -59,7 +59,7 @@ def test_a_file_as_people_save_it_gives_the_same_result(write, text):
         (CLEAN[:-20], "not valid JSON"),
         (CLEAN.encode("utf-16"), "save it as UTF-8"),
         ("[" * 100_000, "nested too deeply"),
-        (json.dumps({"model_type": "bert"}), "not a task graph"),
+        (json.dumps({"model_type": "bert"}), "a transformers configuration; name it as hf:"),
         ("[1]", "not a task graph"),
     ],
     ids=lambda value: str(value)[-30:],
