@@ -20,6 +20,10 @@ class UnknownNameError(InputError):
         self.name = name
 
 
+def missing_extra(purpose: str, extra: str) -> InputError:
+    return InputError(f"{purpose} needs the {extra} extra: pip install 'forerun[{extra}]'")
+
+
 def suggest(name: str, known: Iterable[str], *, or_list: bool = True) -> str:
     """A clause for the end of a message: the nearest known name, or else the first few."""
     by_folded = {candidate.casefold(): candidate for candidate in islice(known, _MOST_CANDIDATES)}

@@ -73,7 +73,7 @@ def test_an_estimator_runs_a_rewritten_graph_with_the_stored_fetches(path):
     ]
     result = estimator.predict_costs(graph_of(nodes))
     assert [each.op for each in result.nodes] == ["MatMul", "MatMul"]
-    assert len(result.samples_ns) == 6 and result.throughput == pytest.approx(1e9 / result.interval_ns)
+    assert len(result.samples_ns) == 6 and result.runs_per_second == pytest.approx(1e9 / result.interval_ns)
     assert result.cost_graph["big/product"]
 
 
@@ -186,3 +186,17 @@ def test_compare_sets_fused_kernels_against_all_their_nodes(cli, tmp_path):
         assert abs(rows[0]["miss_ns"]) >= abs(rows[1]["miss_ns"])
     shown = cli("compare", path, "--steps", 1, "--costs", "roofline", "--report", tmp_path / "r.html").out
     assert "predicted (roofline)" in shown and "Gemm" in (tmp_path / "r.html").read_text(encoding="utf-8")
+
+
+def test_a_profile_that_lacks_few_ops_but_most_of_the_work_is_refused(cli, path, profile, write):
+    def without(name):
+        document = json.loads(profile.read_text())
+        del document["nodes"][name]
+        return cli(
+            "predict", path, "--dim", "batch=64", "--costs", write("p.json", json.dumps(document)), "--json"
+        )
+
+    assert "another model" in without("big/product").error
+    guessed = without("small/product").json
+    assert guessed["inaccurate"]
+    assert (guessed["latency_range_ns"] is None) == (guessed["share_by_basis"]["guess"] > 0.02)

@@ -198,3 +198,24 @@ def test_a_reader_that_stops_early_leaves_the_exit_status(limit, status):
         child.stdout.close()
         assert "Traceback" not in child.stderr.read()
     assert child.returncode == status
+
+
+def test_a_second_value_for_a_flag_that_takes_one_is_pointed_out(cli):
+    finished = cli("predict", RESNET, "--on", "l4", "--on", "t4", "--json", "--json")
+    assert list(finished.json["devices"]) == ["t4"]
+    assert "warning: --on takes one value here" in finished.err and "--json" not in finished.err
+
+
+def test_a_dimension_of_0_that_empties_the_outputs_is_pointed_out():
+    model = onnx_model([node("Relu", "x", "y")], {"x": ["batch", 4]}, ["y"])
+    assert forerun.load(model, dims={"batch": 0}).warnings == ("every output is empty, since batch is 0",)
+
+
+def test_devices_shows_the_links_of_a_cluster(cli, write):
+    text = (
+        '[[device]]\nname = "d"\ncount = 2\n[[link]]\nbetween = "*"\nbandwidth = "8 Gbit/s"\nlatency = "3 us"'
+    )
+    path = write("c.toml", text)
+    link = {"between": ["*", "*"], "bandwidth": 1e9, "latency_ns": 3000, "contention": True}
+    assert cli("devices", path, "--json").json["links"] == [link]
+    assert "1 GB/s" in cli("devices", path).out

@@ -213,8 +213,9 @@ def test_a_long_chain_listed_backwards_needs_no_recursion():
     assert len(forerun.predict(task_workload(*tasks), ONE).critical_path) == 20_001
 
 
-def test_a_misspelt_kind_is_pointed_out(caplog):
-    forerun.predict(task_workload(task("t", {"cpu": 9, "gpuu": 2})), MIXED)
+@pytest.mark.parametrize("slip", ["gpuu", "gup"])
+def test_a_misspelt_kind_is_pointed_out(caplog, slip):
+    assert forerun.predict(task_workload(task("t", {"cpu": 9, slip: 2})), MIXED).cost_model == "given"
     assert 'is it "gpu"' in caplog.text
 
 

@@ -237,3 +237,19 @@ def test_names_in_warnings_stay_text(cli, tmp_path):
 )
 def test_only_names_become_code_in_a_sentence(sentence, expected):
     assert prose(sentence) == expected
+
+
+def test_results_at_other_sizes_or_with_tf32_are_not_comparable(pair):
+    def predicted(batch, **options):
+        return forerun.predict(pair[0], "l4", dims={"batch": batch, "seq": 8}, **options).to_dict()
+
+    assert forerun.diff(predicted(2), predicted(2)).comparable
+    assert "[2, 8, 64]" in forerun.diff(predicted(2), predicted(4)).mismatches[0]
+    assert "tf32" in forerun.diff(predicted(2), predicted(2, tf32=True)).mismatches[0]
+
+
+def test_a_model_beside_a_plan_takes_its_sizes_and_a_refusal_names_its_side(cli, pair, tmp_path):
+    forerun.optimize(pair[0], "l4", dims={"batch": 2, "seq": 8}, iterations=1).save(tmp_path / "plan")
+    assert cli("diff", pair[0], tmp_path / "plan", "--json").json["flops"]["change"] == 0
+    assert "old.onnx: input" in cli("diff", *pair, "--on", "l4").error
+    assert "the plan is for l4" in cli("predict", tmp_path / "plan", "--on", "t4").error

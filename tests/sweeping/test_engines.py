@@ -138,7 +138,7 @@ def test_an_unreachable_scheduler_is_one_line(cli, net, monkeypatch):
 
 def test_a_missing_extra_is_one_line(cli, net, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    assert 'pip install "forerun[dask]"' in cli("sweep", net, "--scheduler", "127.0.0.1:1").error
+    assert "pip install 'forerun[dask]'" in cli("sweep", net, "--scheduler", "127.0.0.1:1").error
 
 
 def test_any_executor_serves_and_gets_no_weights():

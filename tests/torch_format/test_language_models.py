@@ -349,3 +349,12 @@ def test_one_trace_decodes_a_recurrent_model_at_any_context(tmp_path):
     _, cache_bytes, flops, _ = really(forerun.load(source, mode="decode", dims={"batch": 2, "context": 7}))
     assert (far.matrix_flops, far.language_model.memory.cache_bytes, far.warnings) == (flops, cache_bytes, [])
     assert "loops over tokens" in predicted(source, batch=2, seq=23).warnings[0]
+
+
+def test_a_head_that_the_file_unties_counts_although_the_class_ties_it(tmp_path):
+    t5 = {"model_type": "t5", "d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    tied, untied = (
+        predicted(saved(t5 | {"vocab_size": 50, "tie_word_embeddings": tie}, tmp_path / str(tie)), source=4)
+        for tie in (True, False)
+    )
+    assert untied.parameters - tied.parameters == 50 * 16

@@ -11,6 +11,7 @@ from forerun.errors import InputError, UnknownNameError
 from forerun.estimate.diff import Diff, diff_of
 from forerun.estimate.prediction import Prediction
 from forerun.estimate.saved import Saved, read_saved
+from forerun.files import about
 from forerun.graph.workload import Model, Workload
 from forerun.hardware.targets import Target, load_cluster
 from forerun.optimizers.plans.plan import Plan
@@ -34,19 +35,20 @@ def diff(
 ) -> Diff:
     """Each side is a model, a plan, a result, a profile, or a result's JSON as a dictionary or a file.
 
-    Models are predicted as by `predict`. One that stands beside a plan is by default on the plan's cluster.
+    Models are predicted as by `predict`. One beside a plan has by default the plan's cluster and sizes.
     """
     pricing, loading = parted(options)
-    costs, sides = pricing.get("costs", "auto"), (old, new)
+    costs, sides, named = pricing.get("costs", "auto"), (old, new), {"old": old, "new": new}
     cluster = None if on is None else load_cluster(on, threads=pricing.get("threads"))
     saved = {index: result for index, side in enumerate(sides) if (result := _saved(side))}
     sources = {i: read_once(side, costs, loading) for i, side in enumerate(sides) if i not in saved}
-    workloads = dict(zip(sources, _bind_all([*sources.values()]), strict=True))
+    labels = [fspath(side) if isinstance(side, str | PathLike) else label for label, side in named.items()]
+    workloads = _bind_all(sources, labels)
     planned = next((workload.planned.cluster for workload in workloads.values() if workload.planned), None)
     for index, workload in workloads.items():
-        saved[index] = Saved.of(
-            predict(workload, cluster or (None if workload.planned else planned), **pricing)
-        )
+        with about(labels[index]):
+            target = cluster or (None if workload.planned else planned)
+            saved[index] = Saved.of(predict(workload, target, **pricing))
     is_asked = on is not None or any(value and value != _DEFAULTS.get(key) for key, value in options.items())
     warnings = [_NOTHING_TO_PREDICT] if is_asked and not workloads else []
     return diff_of(saved[0], saved[1], [_name(side, saved[i]) for i, side in enumerate(sides)], warnings)
@@ -68,15 +70,34 @@ def _has_modes(source: Model | Workload) -> bool:
     return has_modes(source.model if isinstance(source, Workload) else source)
 
 
-def _bind_all(sources: list[tuple[Model | Workload, LoadOptions]]) -> list[Workload]:
+def _bind_all(
+    sources: dict[int, tuple[Model | Workload, LoadOptions]], labels: list[str]
+) -> dict[int, Workload]:
     """An option is refused only if it suits none of the models."""
-    any_modes = any(_has_modes(source) for source, _ in sources)
-    bound = [_bind(source, options, any_modes) for source, options in sources]
-    for side in bound:
+    any_modes = any(_has_modes(source) for source, _ in sources.values())
+    plan = next((each for each, _ in sources.values() if isinstance(each, Workload) and each.planned), None)
+    bound = {}
+    for index, (source, options) in sources.items():
+        if plan and not isinstance(source, Workload):
+            options = _sized_as(plan, options)
+        with about(labels[index]):
+            bound[index] = _bind(source, options, any_modes)
+    for side in bound.values():
         for name, error in side.lacked.items():
-            if all(name in other.lacked for other in bound):
+            if all(name in other.lacked for other in bound.values()):
                 raise error
-    return [side.workload for side in bound]
+    return {index: side.workload for index, side in bound.items()}
+
+
+def _sized_as(plan: Workload, options: LoadOptions) -> LoadOptions:
+    made_for = plan.bindings
+    return options | LoadOptions(
+        dims={**made_for.dims, **(options.get("dims") or {})},
+        shapes={**made_for.shapes, **(options.get("shapes") or {})},
+        mode=options.get("mode") or made_for.mode,
+        dtype=options.get("dtype") or made_for.dtype,
+        engine=options.get("engine") or made_for.engine,
+    )
 
 
 def _bind(source: Model | Workload, options: LoadOptions, any_modes: bool) -> _Bound:

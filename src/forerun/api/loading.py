@@ -14,6 +14,8 @@ from forerun.graph.graph import Graph
 from forerun.graph.workload import Bindings, Model, Workload
 from forerun.optimizers.plans.location import is_plan
 
+_FOR_FLAGS = {"learn_shapes": "; write static_shapes=False", "unrestricted": "; write contiguous=False"}
+
 
 class LoadOptions(TypedDict, total=False):
     """The fields of `Bindings`, as keyword arguments."""
@@ -78,7 +80,12 @@ def _bind(model: Model, bindings: Bindings) -> Workload:
     for option in ("mode", "dtype", "engine"):
         if getattr(bindings, option) and not has_modes(model):
             raise InputError(f"--{option} is for hf: models; a model file has settled it already")
-    return model.bind(bindings)
+    workload = model.bind(bindings)
+    zeros = [name for name, size in bindings.dims.items() if not size]
+    if zeros and workload.fetches and not any(workload.graph.spec(name).size for name in workload.fetches):
+        warning = f"every output is empty, since {zeros[0]} is 0"
+        return replace(workload, warnings=(*workload.warnings, warning))
+    return workload
 
 
 def has_modes(model: Model | None) -> bool:
@@ -89,7 +96,8 @@ def has_modes(model: Model | None) -> bool:
 def check_options(options: Mapping[str, object], kind: type) -> None:
     """What Python does for a misspelt argument, which `**options` would let through."""
     for name in options.keys() - kind.__annotations__.keys():
-        raise TypeError(f'there is no argument "{name}"{suggest(name, kind.__annotations__)}')
+        hint = _FOR_FLAGS.get(name) or suggest(name, kind.__annotations__)
+        raise TypeError(f'there is no argument "{name}"{hint}')
 
 
 def _checked(options: LoadOptions) -> dict[str, Any]:

@@ -8,10 +8,12 @@ from typing import Any, TypedDict, Unpack
 from forerun.api.loading import LoadOptions, check_options, has_modes, load, read_once
 from forerun.collector import collector_paused
 from forerun.costs.model import CostModel
+from forerun.errors import InputError, some_of
 from forerun.estimate.analytical import AnalyticalCostEstimator
 from forerun.estimate.prediction import Prediction
 from forerun.graph.workload import Workload
 from forerun.hardware.cluster import Cluster
+from forerun.hardware.placer import Placer
 from forerun.hardware.targets import Target, load_cluster
 
 
@@ -85,6 +87,10 @@ def load_for(
     if cluster is None and (plan := workload.planned):
         cluster = plan.cluster
         costs = plan.costs(workload, cluster, probe=probe) if costs == "auto" else costs
+    elif cluster and (plan := workload.planned):
+        placer, used = Placer(cluster), filter(None, workload.graph.device_names)
+        if lacking := [name for name in used if name in plan.cluster.names and not placer.matching(name)]:
+            raise InputError(f"the plan is for {some_of(lacking)}, which --on lacks; leave --on out")
     cluster = cluster or load_cluster(threads=threads)
     if threads and all(device.kind in ("gpu", "tpu") for device in cluster.devices):
         logging.getLogger("forerun").warning("--threads is for CPUs, and changes nothing here")

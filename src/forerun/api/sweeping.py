@@ -41,7 +41,7 @@ def sweep(
     address. `on_progress` gets the points done and their total. Called again, an interrupted sweep resumes.
     """
     if sum(engine is not None for engine in (workers, executor, scheduler)) > 1:
-        raise InputError("workers are local processes, so they cannot go with a scheduler or an executor")
+        raise InputError("--workers are local processes, so they cannot go with --scheduler or an executor")
     if workers is not None and workers < 1:
         raise InputError(f"workers must be at least 1, not {workers}")
     pricing, loading = parted(options)

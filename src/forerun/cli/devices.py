@@ -18,17 +18,20 @@ def devices(
 ) -> None:
     """List the devices known by name, or show one with its sources."""
     from forerun.hardware import catalogue
+    from forerun.hardware.cluster import Cluster
     from forerun.hardware.targets import load_cluster
-    from forerun.report.devices import device_data, device_details, device_list
+    from forerun.report.devices import device_data, device_details, device_list, link_list
     from forerun.report.terminal import show
 
     listed = [entry.device for entry in catalogue.entries().values()]
-    chosen = listed if name is None else load_cluster(name, threads=threads).devices
+    cluster = Cluster(listed) if name is None else load_cluster(name, threads=threads)
+    chosen = cluster.devices
     if as_json:
-        print_json({"schema": 1, "devices": {device.name: device_data(device) for device in chosen}})
+        by_name = {device.name: device_data(device) for device in chosen}
+        print_json({"schema": 1, "devices": by_name, "links": [vars(link) for link in cluster.links]})
     elif name is None:
         show(
             device_list(chosen), "`forerun devices NAME` shows one with its sources; `local` is this machine."
         )
     else:
-        show(*map(device_details, chosen))
+        show(*map(device_details, chosen), *([link_list(cluster.links)] if cluster.links else []))

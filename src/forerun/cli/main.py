@@ -4,10 +4,12 @@ import gc
 import io
 import logging
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from forerun.cli import calibrate, devices, diff, measure, optimize, predict, sweep
 from forerun.cli.options import spliced
@@ -20,6 +22,16 @@ _FLAGS_OF_OTHER_TOOLS = {
     **dict.fromkeys(("context", "context-length"), "--dim context=N"),
     **dict.fromkeys(("device", "gpu", "target"), "--on TARGET"),
 }
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Of a flag that takes one value and is given twice, the parser would silently keep the last."""
+        for option, count in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
+            if count > 1 and not option.multiple and not getattr(option, "is_flag", False):
+                say("warning", f"{option.opts[0]} takes one value here, so only the last of {count} holds")
+        return super().parse_args(ctx, args)
+
 
 app = typer.Typer(
     add_completion=False,
@@ -38,7 +50,7 @@ for _command in (
     sweep.sweep,
     devices.devices,
 ):
-    app.command()(spliced(_command))
+    app.command(cls=_Command)(spliced(_command))
 
 
 @app.callback(invoke_without_command=True)
@@ -63,6 +75,8 @@ class _ToStandardError(logging.Handler):
 
 def _usage_fault(error: typer.TyperException) -> str:
     typed = getattr(error, "option_name", "")
+    if typed == "--on":
+        return "there is no --on here: this command is about the machine that it runs on"
     if meant := _FLAGS_OF_OTHER_TOOLS.get(typed.lstrip("-").replace("_", "-").lower()):
         return f"there is no {typed}; write {meant}"
     return " ".join(error.format_message().split())

@@ -56,7 +56,7 @@ class Running:
 
 
 def measure(
-    model: options.Model,
+    model: options.RunnableModel,
     *,
     running: Running,
     concurrency: Annotated[
@@ -83,7 +83,7 @@ def measure(
 
 
 def compare(
-    model: options.Model,
+    model: options.RunnableModel,
     *,
     costs: options.Costs = "auto",
     probe: options.Probe = False,

@@ -31,6 +31,14 @@ Model = Annotated[
         show_default=False,
     ),
 ]
+RunnableModel = Annotated[
+    str,
+    Argument(
+        metavar="MODEL",
+        help=".onnx, .pb, .pbtxt, .keras, a SavedModel, .pt2 or hf:ORG/NAME.",
+        show_default=False,
+    ),
+]
 On = Annotated[
     str | None,
     Option(
@@ -43,7 +51,7 @@ Costs = Annotated[
     Option(
         "--costs",
         metavar="COSTS",
-        help="auto, roofline, calibrated, grappler, grappler-2018, or a profile or calibration file.",
+        help="auto, roofline, gpu, calibrated, grappler, grappler-2018, or a profile or calibration file.",
     ),
 ]
 Policy = Annotated[

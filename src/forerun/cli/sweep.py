@@ -24,7 +24,9 @@ class Axes(options.Binding):
         list[str] | None,
         Option("--dim", metavar="NAME=1,2,4", help="The values of a symbolic dimension. Repeatable."),
     ] = None
-    dtype: Annotated[str | None, Option(metavar="TYPE,TYPE", help="For hf: models: the types to try.")] = None
+    dtype: Annotated[
+        list[str] | None, Option(metavar="TYPE,TYPE", help="For hf: models: the types to try. Repeatable.")
+    ] = None  # type: ignore[assignment]
 
     def arguments(self) -> dict[str, Any]:
         if thousands := re.search(r"\d+,0\d\d\b", " ".join(self.dim or ())):
@@ -32,7 +34,7 @@ class Axes(options.Binding):
         return {
             **replace(self, dim=None).options(),
             "dims": options.assignments("--dim", self.dim, _sizes, "batch=1,2,4"),
-            "dtype": _listed(self.dtype) if self.dtype else None,
+            "dtype": _listed(",".join(self.dtype)) if self.dtype else None,
         }
 
 

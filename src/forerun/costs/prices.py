@@ -150,7 +150,9 @@ def _key_by_device(keys: tuple[str, ...], cluster: Cluster) -> list[str | None]:
         label for device in left_out for label in (device.kind, device.name.rpartition(":")[0] or device.name)
     ]
     for key in (key for key in keys if not cluster.matching(key)):
-        for label in get_close_matches(key, labels, n=1, cutoff=0.8):
+        # "cpu" and "gpu" are alike, but no slip: one graph serves several clusters.
+        anagrams = [label for label in labels if sorted(label.casefold()) == sorted(key.casefold())]
+        for label in anagrams[:1] or get_close_matches(key, labels, n=1, cutoff=0.8):
             logging.getLogger("forerun").warning(
                 'a time is given for "%s", which no device is; is it "%s"?', key, label
             )

@@ -23,8 +23,9 @@ if TYPE_CHECKING:
     from forerun.runtimes.calibration.model import CalibratedCosts
 
 GRAPPLER_COSTS = ("grappler", "grappler-2018")
-_OWN = ("auto", "calibrated", "roofline")
+_OWN = ("auto", "calibrated", "gpu", "roofline")
 _UNCALIBRATED = "Memory leaves out kernels' scratch. `{}` fits both to this machine in a minute"
+_RESULT = re.compile(rb'\W*schema"\s*:\s*\d+\s*,\s*"model"')
 _PROFILE = re.compile(rb'"format"\s*:\s*"forerun-profile"')
 
 
@@ -49,17 +50,21 @@ def cost_model(
         known = [*_OWN, *GRAPPLER_COSTS, *entry_points(group="forerun.costs").names]
         raise InputError(f'unknown costs "{costs}"{suggest(name, known)}')
     with about(path), path.open("rb") as stream:
-        is_profile = _PROFILE.search(stream.read(4096))
-    if is_profile:
+        start = stream.read(4096)
+    if _PROFILE.search(start):
         from forerun.estimate.profile import read_profile
 
         return read_profile(path)
+    if _RESULT.match(start):
+        raise InputError(f"{path} is a saved --json; for --costs, save a profile with `forerun measure -o`")
     return _Choice(workload, cluster, probe).from_file(path)
 
 
 def _named(name: str) -> CostModel | None:
     if name == "roofline":
         return Roofline()
+    if name == "gpu":
+        return GpuCosts()
     if name in GRAPPLER_COSTS:
         from forerun.costs.grappler import cost_model_named
 

@@ -54,7 +54,7 @@ def device_results(outcome: Outcome) -> dict[str, DeviceResult]:
             overhead_bytes=overheads,
             capacity_bytes=device.memory,
             reserved_bytes=device.reserved,
-            rates=dict(device.flops)
+            rates={dtype: rate for dtype, rate in device.flops.items() if dtype != "tf32" or device.tf32}
             | {key: rate for key in ("bandwidth", "slots", "threads") if (rate := getattr(device, key))},
             peak_node=outcome.step_name(starting[0]) if len(starting) else None,
             live_at_peak=_live_at_peak(outcome, index),

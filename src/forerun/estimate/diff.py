@@ -11,10 +11,11 @@ from forerun.estimate.layer_diff import Difference, LayerDiff, diff_layers
 from forerun.estimate.prediction import SCHEMA
 from forerun.estimate.results import plain
 from forerun.estimate.saved import Saved
+from forerun.graph.tensor import TensorSpec
 
 _TOTALS = ("latency_ns", "peak_bytes", "flops", "parameters", "parameter_bytes", "ops")
 _CONDITIONS = ("runtime", "runtime_version", "provider", "processor", "concurrency")
-_MOST_RATES = 2
+_MOST_OF_A_KIND = 2
 # How the notes of a prediction name its calibration or its profile.
 _SOURCE_OF_TIMES = re.compile(r"(?:calibrated on|were measured with) [^;]*")
 
@@ -104,8 +105,10 @@ def _warnings(old: Saved, new: Saved) -> Iterator[str]:
 
 def _settings(old: Saved, new: Saved) -> Iterator[tuple[object, ...]]:
     """What, old and new. Finer differences are left out where a coarser one explains them."""
+    for name in [name for name in old.input_shapes if name in new.input_shapes][:_MOST_OF_A_KIND]:
+        yield f"shape of {name}", *(list(TensorSpec(side.input_shapes[name]).dims) for side in (old, new))
     if same_devices := old.devices.keys() == new.devices.keys():
-        yield from list(_differing_rates(old, new))[:_MOST_RATES]
+        yield from list(_differing_rates(old, new))[:_MOST_OF_A_KIND]
     else:
         yield "devices", some_of(old.devices), some_of(new.devices)
     if old.measured != new.measured:

@@ -13,7 +13,7 @@ from forerun.estimate.results import DeviceResult, LiveTensor, plain
 from forerun.runtimes.statistics import spread
 from forerun.units import format_time
 
-_KEYS = ("samples_ns", "spread_ns", "throughput", "profiled_ns", "noisy", "memory_measured")
+_KEYS = ("samples_ns", "spread_ns", "runs_per_second", "profiled_ns", "noisy", "memory_measured")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -49,7 +49,7 @@ class Measurement(Prediction):
         return self._wall_ns // len(self.samples_ns) if at_once else self.latency_ns
 
     @property
-    def throughput(self) -> float:
+    def runs_per_second(self) -> float:
         """Runs a second."""
         return 1e9 / max(self.interval_ns, 1)
 

@@ -18,13 +18,17 @@ from forerun.estimate.language_answer import Answers, LanguageAnswer
 from forerun.estimate.nodes import node_results
 from forerun.estimate.outcome import BOUNDS, Outcome
 from forerun.estimate.results import DeviceResult, LinkResult, NodeResult, Share, Totals, plain
+from forerun.graph.graph import Port
+from forerun.graph.tensor import Shape
+from forerun.graph.work import Input
+from forerun.schedule.wiring import per_op
 from forerun.units import format_time
 
 SCHEMA = 1
 
 _KEYS = (
     *("model", "cost_model", "policy", "latency_ns", "latency_range_ns", "interval_ns", "fits"),
-    *("ops", "flops", "matrix_flops", "parameters", "parameter_bytes"),
+    *("input_shapes", "ops", "flops", "matrix_flops", "parameters", "parameter_bytes"),
     *("inaccurate", "ops_with_unknown_shapes", "unknown_ops", "warnings", "notes"),
     *("share_by_basis", "share_by_bound", "op_types", "layers", "what_would_help"),
     *("devices", "links", "critical_path", "nodes"),
@@ -81,8 +85,16 @@ class Prediction(Displayable):
 
     @property
     def interval_ns(self) -> int:
-        """The time per sample of a full pipeline."""
+        """The time per run of a full pipeline."""
         return self._outcome.timeline.interval_ns
+
+    @cached_property
+    def input_shapes(self) -> dict[str, Shape | None]:
+        graph = self._outcome.graph
+        inputs = np.flatnonzero(per_op(graph, lambda op: isinstance(op.work, Input) and bool(op.outputs)))
+        return {
+            graph.tensor_name(Port(node, 0)): graph.op_at(node).outputs[0].shape for node in inputs.tolist()
+        }
 
     @property
     def fits(self) -> bool:

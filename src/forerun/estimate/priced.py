@@ -8,6 +8,7 @@ import numpy as np
 from forerun.compiled import Flags, Indices
 from forerun.costs.model import CostModel
 from forerun.costs.prices import BASES, Prices, price_graph
+from forerun.costs.roofline import Roofline
 from forerun.estimate.outcome import Outcome
 from forerun.estimate.prediction import Prediction
 from forerun.estimate.results import Totals
@@ -99,7 +100,8 @@ class Priced:
             for warning in self.model.warnings(graph.ops[op], devices[device])
         ]
         notes = list(self.workload.notes)
-        if self.model.caveat and (self.prices.basis[used] != BASES.index("given")).any():
+        is_priced = (self.prices.basis[used] != BASES.index("given")).any()
+        if self.model.caveat and is_priced:
             notes.append(self.model.caveat)
             if any(device.slots > 1 for device in devices):
                 notes.append("each slot of a device is taken to have the full rates to itself")
@@ -111,7 +113,7 @@ class Priced:
             )
         return Prediction(
             model=self.workload.name,
-            cost_model=self.model.name,
+            cost_model="given" if isinstance(self.model, Roofline) and not is_priced else self.model.name,
             policy=policy,
             latency_ns=timeline.makespan_ns,
             notes=notes,

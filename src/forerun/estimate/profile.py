@@ -1,7 +1,7 @@
 """A saved measurement, and the cost model that prices from it."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,9 +12,10 @@ from forerun.errors import InputError, some_of
 from forerun.estimate.node_times import TimedNodes, apportion, effort
 from forerun.files import write_atomically
 from forerun.graph.graph import Graph
+from forerun.graph.op import Op
 from forerun.graph.work import Free, Input
 from forerun.graph.workload import Bindings, Workload
-from forerun.hardware.cluster import Cluster
+from forerun.hardware.cluster import Cluster, Device
 from forerun.hardware.local import LOCAL, processor_name
 from forerun.runtimes.gpus import short_name
 from forerun.runtimes.names import CPU, plain_provider
@@ -23,6 +24,8 @@ from forerun.units import format_bytes
 from forerun.validation import read_stored
 
 _MOST_BYTES = 1 << 30
+_MOST_LACKED = 0.5  # of a model's ops, or of their work
+_MOST_GUESSED = 0.02  # of the time, for a range
 _ON_CPU = (CPU, "dnnl", "xnnpack", "openvino")
 
 _Amount = Annotated[int, Field(ge=0, lt=2**62)]
@@ -173,10 +176,13 @@ class ProfileCosts(TimedNodes):
             or known.op != node.op.type
             or (sizes and known.outputs != list(map(str, node.op.outputs)))
         )
-        if len(strangers) > len(nodes) / 2 and not (self._profile.branches and not sizes):
+        efforts = {node.name: effort(node.op) * node.repeats for node in nodes}
+        lacked = max(len(strangers) / (len(nodes) or 1), _share(efforts, strangers))
+        if lacked > _MOST_LACKED and not (self._profile.branches and not sizes):
             raise InputError(
                 f"{self._file_name} is a profile of another model or size ({self._profile.model}): "
-                f"it lacks {len(strangers):,} of the {len(nodes):,} ops of {workload.name}"
+                f"it lacks {len(strangers):,} of the {len(nodes):,} ops of {workload.name}, "
+                f"with {_share(efforts, strangers):.0%} of its work"
                 + self._first_difference(graph, strangers)
             )
         return strangers
@@ -200,6 +206,14 @@ class ProfileCosts(TimedNodes):
                 )
         return warnings
 
-    def relative_range(self, times: object) -> tuple[float, float] | None:
+    def relative_range(self, times: Sequence[tuple[Op, Device, int]]) -> tuple[float, float] | None:
+        """The measurement's, which says nothing of guesses."""
         ends, latency_ns = self._profile.latency_range_ns, self._profile.latency_ns
-        return (ends[0] / latency_ns, ends[1] / latency_ns) if ends and latency_ns else None
+        guessed_ns = sum(time_ns for op, _, time_ns in times if op not in self._by_op)
+        if not ends or not latency_ns or guessed_ns > _MOST_GUESSED * sum(entry[2] for entry in times):
+            return None
+        return ends[0] / latency_ns, ends[1] / latency_ns
+
+
+def _share(amounts: Mapping[str, float], chosen: Iterable[str]) -> float:
+    return sum(amounts[name] for name in chosen) / (sum(amounts.values()) or 1)

@@ -51,6 +51,7 @@ class Saved(_Record):
     cost_model: str
     latency_ns: _Amount
     latency_range_ns: tuple[_Amount, _Amount] | None
+    input_shapes: dict[str, tuple[int | None, ...] | None]
     ops: _Amount
     flops: _Amount
     parameters: _Amount

@@ -89,4 +89,6 @@ def entry(name: str) -> Entry:
     # "h100" is two cards whose speeds differ by a third, so choosing one would be a silent guess.
     variants = [known for known in entries() if set(plain.split("-")) <= set(known.split("-"))]
     hint = f"; did you mean {' or '.join(variants)}?" if variants else suggest(plain, ["local", *entries()])
+    if "," in name:
+        hint = "; sweep takes an --on for each target, and unlike devices together need a cluster file"
     raise InputError(f'unknown device "{name}"{hint} (`forerun devices` lists them)')

@@ -54,6 +54,8 @@ class Device:
 
     def __post_init__(self) -> None:
         owner = f'device "{self.name}"'
+        if not isinstance(self.flops, Mapping):
+            raise InputError(f'{owner}: flops goes by element type, as in {{"float32": {self.flops!r}}}')
         for dtype, rate in self.flops.items():
             _check_rate(owner, f"flops.{dtype}", rate)
         for name in ("bandwidth", "memory", "slots", "cores", "frequency"):

@@ -6,7 +6,7 @@ from typing import Any
 from rich.table import Table
 
 from forerun.hardware import catalogue
-from forerun.hardware.cluster import Device
+from forerun.hardware.cluster import Device, Link
 from forerun.report.terminal import table
 from forerun.units import format_bytes, format_count, format_time
 
@@ -36,6 +36,19 @@ def device_list(devices: Sequence[Device]) -> Table:
         for device in devices
     ]
     return table(("dense TFLOP/s", *_SHOWN_TYPES, "bandwidth", "memory"), rows)
+
+
+def link_list(links: Sequence[Link]) -> Table:
+    rows = [
+        (
+            " and ".join(link.between),
+            format_count(link.bandwidth, "B/s") if link.bandwidth else "-",
+            format_time(link.latency_ns),
+            "one" if link.contention else "any number",
+        )
+        for link in links
+    ]
+    return table(("link between", "each way", "latency", "transfers at once"), rows)
 
 
 def device_details(device: Device) -> Table:

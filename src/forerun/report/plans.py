@@ -22,7 +22,7 @@ from forerun.report.summary import Line
 from forerun.report.terminal import literal, shortened, table
 from forerun.units import format_bytes, format_time
 
-_FIGURES = {"latency": "latency", "throughput": "time per sample", "memory": "peak memory"}
+_FIGURES = {"latency": "latency", "throughput": "time per run", "memory": "peak memory"}
 _MOST_ROWS = 16
 _LOG_EVERY_S = 2.0
 
@@ -60,7 +60,9 @@ def plan_summary(plan: Plan, target: str | None, folder: Path | None) -> list[Re
     title = f"{plan.model} on {target or ', '.join(plan.devices)}: {_FIGURES[plan.goal]}"
     lines = plan_lines(plan)
     if folder:
-        lines.append(("plan", f"written to {folder}; `forerun predict` simulates it"))
+        has_models = any(path.suffix in (".onnx", ".pb") for path in folder.expanduser().iterdir())
+        runs = ", and `forerun run` carries it out" * has_models
+        lines.append(("plan", f"written to {folder}; `forerun predict` simulates it{runs}"))
     blocks: list[RenderableType] = [literal(title, "bold"), table((), lines)]
     return [*blocks, _devices(plan)] if len(plan.devices) > 1 or not plan.fits else blocks
 
@@ -71,7 +73,7 @@ def plan_lines(plan: Plan) -> list[Line]:
 
 def _change(before: int, after: int, goal: Goal) -> str:
     if after >= before:
-        return "no change" if after == before else f"{after / max(before, 1) - 1:.0%} more"
+        return "no change" if after == before else f"{after / max(before, 1) - 1:.0%} worse"
     if goal == "memory" or not after:
         return f"{_formatted(before - after, goal)} less, {1 - after / before:.1%}"
     if before < 1.01 * after:
@@ -86,7 +88,7 @@ def _figures(plan: Plan) -> Iterator[Line]:
     after = literal(_formatted(plan.after, goal), "bold")
     after.append(f" ({_change(plan.before, plan.after, goal)})", "not bold")
     if goal == "throughput":
-        rate = f"{1e9 / plan.after:,.1f} samples a second, " if plan.after else ""
+        rate = f"{1e9 / plan.after:,.1f} runs a second, " if plan.after else ""
         after.append(f"; {rate}each taking {format_time(plan.prediction_after.latency_ns)}", "not bold")
     yield "after", after
     within = f" among {plan.scope}" if plan.scope else ""
@@ -162,7 +164,8 @@ def _devices(plan: Plan) -> Table:
     ]
     if hidden := len(devices) + len(links) - len(rows):
         rows.append((f"and {hidden} more",))
-    return table(("device", "nodes", "busy", "", "peak", ""), rows, left=(0, 5))
+    share = "when pipelined" * (plan.goal == "throughput")
+    return table(("device", "nodes", "busy", share, "peak", ""), rows, left=(0, 5))
 
 
 def run_summary(result: PlanRun) -> list[RenderableType]:
@@ -175,7 +178,9 @@ def run_summary(result: PlanRun) -> list[RenderableType]:
     rows.append(row("plan", result.predicted, result.measured))
     lines = list(_outputs(result))
     if result.measured and result.measured_before:
-        lines.append(("measured", _change(result.measured_before, result.measured, result.goal)))
+        lines.append(
+            ("the plan", _change(result.measured_before, result.measured, result.goal) + ", as measured")
+        )
     if not result.comparable:
         lines.append(("note", literal("these are not the devices that the plan was predicted for", "yellow")))
     title = f"{result.model} in {result.stages} stage{'s' * (result.stages != 1)}, on this machine"

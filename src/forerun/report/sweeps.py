@@ -72,6 +72,7 @@ def columns(sweep: Sweep) -> list[Column]:
         "samples_per_second": (rate_unit(sweep), format_count),
         "peak_bytes": ("memory", format_bytes),
         "time_to_first_token_ns": ("1st token", format_time),
+        "prompt_tokens_per_second": ("prompt tokens/s", format_count),
         "tokens_per_second": ("tokens/s", format_count),
         "cache_bytes": ("cache", format_bytes),
         "cost_model": ("costs", str),

@@ -9,7 +9,7 @@ from itertools import islice
 from forerun.api.sweeps.job import Chunk, Result, cause_of, failed
 from forerun.api.sweeps.processes import Deliver
 from forerun.api.sweeps.remote import work
-from forerun.errors import InputError
+from forerun.errors import InputError, missing_extra
 
 _CONNECT_S = 3
 # Each task carries the packed model, so that any worker can take it; this bounds what the queue holds.
@@ -59,7 +59,7 @@ def dask_executor(address: str) -> Iterator[Executor]:
     try:
         from distributed import Client
     except ImportError:
-        raise InputError('--scheduler needs Dask: pip install "forerun[dask]"') from None
+        raise missing_extra("--scheduler", "dask") from None
     try:
         client = Client(address.strip(), timeout=_CONNECT_S, set_as_default=False)  # type: ignore[no-untyped-call]
     except Exception as error:  # a bad address and a stranger at the port raise all kinds

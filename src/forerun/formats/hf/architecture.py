@@ -48,9 +48,18 @@ def build(configuration: Mapping[str, Any], dtype: str) -> Any:
     for part in _configs(config):
         part._attn_implementation = part._experts_implementation = None
     model = _class_of(config)._from_config(config, dtype=getattr(torch, dtype))
+    if stated.get("tie_word_embeddings") is False:
+        _untie(model)
     for part in _configs(model.config):
         part._experts_implementation = "grouped_mm"  # the one way whose shapes do not depend on the routing
     return model.eval()
+
+
+def _untie(model: Any) -> None:
+    """T5's class ties its head whatever the file says, and unties it only on loading a checkpoint."""
+    head = model.get_output_embeddings()
+    if isinstance(head, torch.nn.Linear) and head.weight is model.get_input_embeddings().weight:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
 
 
 def _configs(config: Any) -> Iterator[Any]:

@@ -6,10 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from forerun.errors import InputError
+from forerun.errors import InputError, missing_extra
 from forerun.files import about, home, read_text, write_atomically
 
-MISSING_EXTRA = "tracing an hf: model needs torch and transformers; run: pip install 'forerun[torch]'"
 _FILE = "config.json"
 _MOST_BYTES = 16 << 20
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w.-]*))?", re.ASCII)
@@ -48,7 +47,7 @@ def _download(name: str, revision: str | None) -> Path:
     try:
         from huggingface_hub import errors, hf_hub_download
     except ImportError:
-        raise InputError(MISSING_EXTRA) from None
+        raise missing_extra("tracing an hf: model", "torch") from None
     try:
         return Path(hf_hub_download(name, _FILE, revision=revision))
     except Exception as error:  # the errors of its HTTP client come through as they are

@@ -9,8 +9,7 @@ from functools import cached_property
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from forerun.errors import InputError
-from forerun.formats.hf.configuration import MISSING_EXTRA
+from forerun.errors import InputError, missing_extra
 from forerun.formats.hf.setting import IMAGE_DIMS, Facts, Kind, Setting
 from forerun.formats.hf.store import Entry, Store
 from forerun.formats.hf.traces import Wired, holds
@@ -33,7 +32,7 @@ class Library:
     @cached_property
     def _tracer(self) -> "Tracer":
         if not (find_spec("torch") and find_spec("transformers")):
-            raise InputError(MISSING_EXTRA)
+            raise missing_extra("tracing an hf: model", "torch")
         logging.getLogger("forerun").info("tracing %s; next time it is read from the cache", self._name)
         from forerun.formats.hf.tracer import Tracer
 

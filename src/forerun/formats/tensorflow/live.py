@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from forerun.errors import InputError
+from forerun.errors import InputError, missing_extra
 from forerun.formats.tensorflow.model import Entry
 
 _MOST_CONFIG_BYTES = 64 << 20
@@ -46,7 +46,7 @@ def _tensorflow() -> Any:
     try:
         import tensorflow
     except ImportError:
-        raise InputError("reading this needs TensorFlow: pip install 'forerun[tensorflow]'") from None
+        raise missing_extra("reading a Keras model", "tensorflow") from None
     return tensorflow
 
 

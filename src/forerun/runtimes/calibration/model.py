@@ -96,10 +96,12 @@ class CalibratedCosts(CostModel):
             return Costs(round(alone_ns), round(alone_ns), basis="measured")
         known, reading = self._read(op, threads), self._best_reading(op, threads)
         guessed = not known or op.unknown_shapes or self._runs_hot(op)
+        # A kernel that hardly computes spends its time moving data, from the cache if not from memory.
+        moving_ns = reading.compute_ns * (not isinstance(op.work, Matrix) and 2 * op.work.flops < op.bytes)
         return Costs(
             round(reading.time_ns),
-            round(reading.compute_ns),
-            round(reading.memory_ns),
+            round(reading.compute_ns - moving_ns),
+            round(reading.memory_ns + moving_ns),
             basis="guess" if guessed else "calibrated",
             inaccurate=guessed,
             ops_with_unknown_shapes=op.unknown_shapes,

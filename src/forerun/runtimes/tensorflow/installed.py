@@ -4,7 +4,7 @@ import os
 from functools import cache
 from importlib.metadata import distributions
 
-from forerun.errors import InputError
+from forerun.errors import missing_extra
 
 ENVIRONMENT = {"TF_CPP_MIN_LOG_LEVEL": "2", "TF_OVERRIDE_GLOBAL_THREADPOOL": "1"}
 """For its child processes: without the second, all sessions would get the first one's threads."""
@@ -17,4 +17,4 @@ def runtime_version() -> str:
     for name in ("tensorflow", "tensorflow-cpu", "tensorflow-macos", "tf-nightly", "tf-nightly-cpu"):
         for distribution in distributions(name=name):
             return distribution.version + choice
-    raise InputError("this needs TensorFlow: pip install 'forerun[tensorflow]'")
+    raise missing_extra("running on TensorFlow", "tensorflow")

@@ -4,7 +4,7 @@ import re
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 
-from forerun.errors import InputError
+from forerun.errors import InputError, missing_extra
 from forerun.runtimes.child import Child
 from forerun.runtimes.gpus import Gpu
 from forerun.runtimes.names import CPU, plain_provider
@@ -15,7 +15,7 @@ def runtime_version() -> str:
     try:
         return version("torch")
     except PackageNotFoundError:
-        raise InputError("this needs torch: pip install 'forerun[torch]'") from None
+        raise missing_extra("running on PyTorch", "torch") from None
 
 
 def device_named(provider: str | None) -> str:

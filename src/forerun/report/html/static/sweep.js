@@ -21,8 +21,9 @@ function showLeaders() {
   const figure = ({ title, key, sign, format }) => {
     const best = sign * fitting.reduce((least, point) => Math.min(least, sign * point[key]), Infinity);
     const tied = fitting.filter((point) => Math.abs(point[key] - best) <= TIE * best);
-    const name = nameOf(tied.find((point) => point.best) ?? tied[0]) + (tied.length > 1 ? `, and ${formatWhole(tied.length - 1)} more` : "");
-    return element("section", {}, element("h2", {}, title), element("p", { class: "big" }, format(best)), element("p", { class: "range" }, name));
+    const leader = tied.find((point) => point.best) ?? tied[0];
+    const name = nameOf(leader) + (tied.length > 1 ? `, and ${formatWhole(tied.length - 1)} more` : "");
+    return element("section", {}, element("h2", {}, title), element("p", { class: "big" }, format(leader[key])), element("p", { class: "range" }, name));
   };
   $("leaders").replaceChildren(...LEADERS.map(figure));
 }
