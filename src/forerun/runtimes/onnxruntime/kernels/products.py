@@ -137,4 +137,6 @@ def _recurrent(op: Op) -> Kernel | None:
         "cells": steps * work.batch * work.hidden_size,
         "steps": steps,
     }
-    return Kernel(op.type, terms)
+    # An LSTM gives each thread rows of its own for all steps, where there are enough to go round.
+    by_rows = op.type == "LSTM" and work.batch > (1 if work.hidden_size <= 256 else 4)
+    return Kernel("LSTM, rows in parallel" if by_rows else op.type, terms)

@@ -101,12 +101,13 @@ def _four_bit_product(bench: Bench, draw: Draw, variant: tuple[int, bool]) -> No
     bench.add("MatMulNBits", bench.fresh(m, k), *weights, domain=MICROSOFT, **settings)
 
 
-@recipe(22, 1e6, 1.5e8, ("LSTM", 4), ("GRU", 3))
-def _recurrent(bench: Bench, draw: Draw, cell: tuple[str, int]) -> None:
-    op_type, gates = cell
+@recipe(22, 1e6, 1.5e8, ("LSTM", 4, (1, 1, 1, 1, 3, 4)), ("GRU", 3, (1, 1, 1, 1, 1, 1, 3, 8, 20)))
+@recipe(18, 4e6, 4e8, ("LSTM", 4, (2, 5, 7, 8, 12, 16, 24, 32)))
+def _recurrent(bench: Bench, draw: Draw, cell: tuple[str, int, tuple[int, ...]]) -> None:
+    op_type, gates, batches = cell
     while True:
         hidden = draw.width(max(round(draw.size**0.5 / 40), 32), 640)
-        width, batch = draw.width(32, 768), draw.choice(1, 1, draw.between(2, 24))
+        width, batch = draw.width(32, 768), draw.choice(*batches)
         directions = draw.choice(1, 2)
         if 4 <= (steps := draw.rest(directions, batch, gates, hidden, hidden + width)) <= 200:
             break
