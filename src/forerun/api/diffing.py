@@ -38,11 +38,11 @@ def diff(
     Models are predicted as by `predict`. One beside a plan has by default the plan's cluster and sizes.
     """
     pricing, loading = parted(options)
-    costs, sides, named = pricing.get("costs", "auto"), (old, new), {"old": old, "new": new}
+    costs, sides = pricing.get("costs", "auto"), (old, new)
     cluster = None if on is None else load_cluster(on, threads=pricing.get("threads"))
     saved = {index: result for index, side in enumerate(sides) if (result := _saved(side))}
     sources = {i: read_once(side, costs, loading) for i, side in enumerate(sides) if i not in saved}
-    labels = [fspath(side) if isinstance(side, str | PathLike) else label for label, side in named.items()]
+    labels = [_name(old, "old"), _name(new, "new")]
     workloads = _bind_all(sources, labels)
     planned = next((workload.planned.cluster for workload in workloads.values() if workload.planned), None)
     for index, workload in workloads.items():
@@ -51,7 +51,7 @@ def diff(
             saved[index] = Saved.of(predict(workload, target, **pricing))
     is_asked = on is not None or any(value and value != _DEFAULTS.get(key) for key, value in options.items())
     warnings = [_NOTHING_TO_PREDICT] if is_asked and not workloads else []
-    return diff_of(saved[0], saved[1], [_name(side, saved[i]) for i, side in enumerate(sides)], warnings)
+    return diff_of(saved[0], saved[1], [_name(old, saved[0].model), _name(new, saved[1].model)], warnings)
 
 
 def _saved(side: object) -> Saved | None:
@@ -62,8 +62,8 @@ def _saved(side: object) -> Saved | None:
     return read_saved(Path(side).expanduser()) if isinstance(side, str | PathLike) else None
 
 
-def _name(side: object, saved: Saved) -> str:
-    return fspath(side) if isinstance(side, str | PathLike) else saved.model
+def _name(side: object, otherwise: str) -> str:
+    return fspath(side) if isinstance(side, str | PathLike) else otherwise
 
 
 def _has_modes(source: Model | Workload) -> bool:

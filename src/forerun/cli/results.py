@@ -75,9 +75,6 @@ class Outputs:
 
     @collector_paused()
     def give(self, result: "Prediction", on: str | None = None) -> None:
-        from forerun.report.summary import summary
-        from forerun.report.wording import target
-
         write_report(self.report, result)
         if self.trace:
             from forerun.report.trace import trace
@@ -85,4 +82,12 @@ class Outputs:
             write_atomically(self.trace, json.dumps(trace(result)))
         if self.run_metadata:
             write_atomically(self.run_metadata, result.to_run_metadata().SerializeToString())
-        print_result(result, self.as_json, lambda: summary(result, on or target(result.devices)))
+        print_result(result, self.as_json, lambda: _summary(result, on))
+
+
+def _summary(result: "Prediction", on: str | None) -> list["RenderableType"]:
+    """Imported late, since --json needs none of it."""
+    from forerun.report.summary import summary
+    from forerun.report.wording import target
+
+    return summary(result, on or target(result.devices))

@@ -1,8 +1,9 @@
 """A record for each device and link of an outcome."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
-from forerun.costs.model import CostModel
 from forerun.estimate.outcome import Outcome
 from forerun.estimate.results import DeviceResult, LinkResult, LiveTensor
 from forerun.graph.graph import Port
@@ -12,11 +13,10 @@ from forerun.hardware.cluster import Device
 _NO_LIMIT = -(2**62)
 
 
-def excess_bytes(device: Device, model: CostModel, peak_bytes: int, persistent_bytes: int) -> int:
+def excess_bytes(device: Device, peak_bytes: int, overheads: Mapping[str, int]) -> int:
     """By how much the peak and the runtime's own needs are over the capacity. It fits if not above zero."""
     if not peak_bytes or device.memory is None:
         return _NO_LIMIT
-    overheads = model.overheads(device, persistent_bytes, peak_bytes - persistent_bytes)
     return peak_bytes + max(overheads.values(), default=0) + device.reserved - device.memory
 
 
@@ -50,7 +50,7 @@ def device_results(outcome: Outcome) -> dict[str, DeviceResult]:
             busy_ns=int(timeline.loads.busy_ns[index]),
             peak_bytes=peak_bytes,
             persistent_bytes=persistent_bytes,
-            fits=excess_bytes(device, outcome.model, peak_bytes, persistent_bytes) <= 0,
+            fits=excess_bytes(device, peak_bytes, overheads) <= 0,
             overhead_bytes=overheads,
             capacity_bytes=device.memory,
             reserved_bytes=device.reserved,

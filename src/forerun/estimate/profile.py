@@ -1,7 +1,7 @@
 """A saved measurement, and the cost model that prices from it."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -177,13 +177,13 @@ class ProfileCosts(TimedNodes):
             or (sizes and known.outputs != list(map(str, node.op.outputs)))
         )
         efforts = {node.name: effort(node.op) * node.repeats for node in nodes}
-        lacked = max(len(strangers) / (len(nodes) or 1), _share(efforts, strangers))
+        lacked_work = sum(efforts[name] for name in strangers) / (sum(efforts.values()) or 1)
+        lacked = max(len(strangers) / (len(nodes) or 1), lacked_work)
         if lacked > _MOST_LACKED and not (self._profile.branches and not sizes):
             raise InputError(
                 f"{self._file_name} is a profile of another model or size ({self._profile.model}): "
                 f"it lacks {len(strangers):,} of the {len(nodes):,} ops of {workload.name}, "
-                f"with {_share(efforts, strangers):.0%} of its work"
-                + self._first_difference(graph, strangers)
+                f"with {lacked_work:.0%} of its work" + self._first_difference(graph, strangers)
             )
         return strangers
 
@@ -213,7 +213,3 @@ class ProfileCosts(TimedNodes):
         if not ends or not latency_ns or guessed_ns > _MOST_GUESSED * sum(entry[2] for entry in times):
             return None
         return ends[0] / latency_ns, ends[1] / latency_ns
-
-
-def _share(amounts: Mapping[str, float], chosen: Iterable[str]) -> float:
-    return sum(amounts[name] for name in chosen) / (sum(amounts.values()) or 1)

@@ -7,7 +7,7 @@ from forerun.compiled import Indices
 from forerun.costs.model import CostModel
 from forerun.estimate.devices import excess_bytes
 from forerun.estimate.priced import Priced
-from forerun.graph.workload import Workload
+from forerun.graph.workload import Policy, Workload
 from forerun.hardware.cluster import Cluster
 from forerun.schedule.simulate import policy_named, simulate
 from forerun.schedule.timeline import Timeline
@@ -17,7 +17,7 @@ from forerun.schedule.timeline import Timeline
 class Run:
     priced: Priced
     placement: Indices
-    policy: str
+    policy: Policy
     stages: dict[str, tuple[str, str]]
 
     @classmethod
@@ -32,9 +32,9 @@ class Run:
     ) -> "Run":
         """If the fastest split does not fit, or is not asked for, the one that fills the devices evenly."""
         priced = Priced.of(workload, cluster, model)
-        policy = policy_named(policy) if policy else priced.policy
+        chosen = policy_named(policy) if policy else priced.policy
         if len(cluster.devices) == 1 or is_placed(workload):
-            return cls(priced, priced.place(workload.graph), policy, {})
+            return cls(priced, priced.place(workload.graph), chosen, {})
         from forerun.api.language.stages import Stages
 
         stages = Stages(priced)
@@ -43,7 +43,7 @@ class Run:
             ends: dict[str, tuple[str, str]] = {}
             for layer, device in zip(stages.layers, split.tolist(), strict=True):
                 ends[cluster.names[device]] = ends.get(cluster.names[device], (layer,))[0], layer
-            return cls(priced, stages.placement(split), policy, ends)
+            return cls(priced, stages.placement(split), chosen, ends)
 
         fastest = stages.by_time() if for_speed else None
         if fastest is not None and (run := under(fastest)).excess_bytes <= 0:
@@ -53,13 +53,13 @@ class Run:
     @cached_property
     def timeline(self) -> Timeline:
         program = self.priced.program
-        return simulate(program, self.placement[program.nodes], policy_named(self.policy))
+        return simulate(program, self.placement[program.nodes], self.policy)
 
     @cached_property
     def excess_bytes(self) -> int:
         """Of the fullest device; it fits if this is not above zero."""
         excess = [
-            excess_bytes(device, self.priced.model, peak, stored)
+            excess_bytes(device, peak, self.priced.model.overheads(device, stored, peak - stored))
             for device, peak, stored in zip(
                 self.priced.program.cluster.devices,
                 self.timeline.peak_bytes.tolist(),

@@ -12,7 +12,7 @@ def device_map(graph: Graph, cluster: Cluster) -> dict[str, int | str]:
     cpus = cluster.matching("cpu")
     accelerators = [name for index, name in enumerate(cluster.names) if index not in cpus]
     devices = _module_devices(graph)
-    devices |= {reader: devices[owner] for reader, owner in tied_apart(graph).items()}
+    devices |= {reader: devices[owner] for reader, owner in _tied_apart(graph, devices).items()}
     return {
         module: accelerators.index(device) if device in accelerators else "cpu"
         for module, device in devices.items()
@@ -21,7 +21,11 @@ def device_map(graph: Graph, cluster: Cluster) -> dict[str, int | str]:
 
 def tied_apart(graph: Graph) -> dict[str, str]:
     """For a module outside the blocks that uses the weight of one on another device: that other."""
-    module_of, devices = _module_finder(graph), _module_devices(graph)
+    return _tied_apart(graph, _module_devices(graph))
+
+
+def _tied_apart(graph: Graph, devices: dict[str, str]) -> dict[str, str]:
+    module_of = _module_finder(graph)
     owners = {node.name: module_of(node.name) for node in graph if node.op.type == "parameter"}
     return {
         reader: owners[tensor]
