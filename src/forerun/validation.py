@@ -78,7 +78,7 @@ def read_stored(
         try:
             document = json.loads(text)
         except (ValueError, RecursionError):
-            raise InputError(f"it is not {what}, or is truncated: it is not whole JSON") from None
+            raise InputError(f"it is not {what}, or is truncated: it is not valid JSON") from None
         if not isinstance(document, dict) or document.get("format") != header["format"].default:
             raise InputError(f"it is not {what}; `{writer}` writes one")
         check_version(document.get("version"), header["version"].default)

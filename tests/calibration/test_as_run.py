@@ -101,7 +101,7 @@ def test_a_model_that_the_runtime_cannot_load_is_taken_as_written():
     run = as_run(workload)
     assert run.graph is workload.graph
     assert "Mystery" in run.warnings[-1]
-    assert "taken as written" in run.warnings[-1]
+    assert "predicted as written" in run.warnings[-1]
 
 
 def test_branches_and_trips_are_honoured():

@@ -185,7 +185,7 @@ def test_what_is_only_predicted_is_not_measured(cli, flags):
 
 def test_a_plan_is_not_saved_for_a_type_that_its_file_lacks(cli, tmp_path):
     flags = ("--on", "2xl4", "--dtype", "float16", "--iterations", "5", "-o", tmp_path / "plan")
-    assert "convert that" in cli("optimize", RESNET, *flags).error
+    assert "convert the file" in cli("optimize", RESNET, *flags).error
     assert not list(tmp_path.iterdir())
 
 

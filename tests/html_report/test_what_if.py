@@ -145,7 +145,8 @@ def test_a_graph_that_takes_no_time_has_nothing_to_gain():
 def test_the_summary_and_the_json_have_them(cli, write):
     rows = cli("predict", RESNET, "--on", "t4", "--json").json["what_would_help"]
     assert set(rows[0]) == {"change", "description", "latency_ns", "interval_ns", "saving", "caveat"}
-    (line,) = (line for line in cli("predict", RESNET, "--on", "t4").out.splitlines() if "would help" in line)
-    assert f"{rows[0]['description']}: {rows[0]['saving']:.0%} less;" in line
-    assert line.count("made free") == 1
-    assert "would help" not in cli("predict", write("one.json", task_text(task("a")))).out
+    text = cli("predict", RESNET, "--on", "t4").out
+    assert rows[0]["description"] == "Conv made free"
+    assert f"if Conv ops took no time, the latency would fall by {rows[0]['saving']:.0%}\n" in text
+    assert text.count("took no time") == 1
+    assert "speed-ups" not in cli("predict", write("one.json", task_text(task("a")))).out

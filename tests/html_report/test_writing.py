@@ -61,21 +61,21 @@ def test_too_many_nodes_are_refused(cli, write, tmp_path, monkeypatch):
 def test_a_result_prints_as_its_command_does(cli, model):
     assert f"{forerun.predict(model, 't4')}\n" == cli("predict", model, "--on", "t4").out
     plan = forerun.optimize(model, "2xt4", goal="memory", iterations=0)
-    assert str(plan).startswith("model.onnx on 2 x t4: peak memory")
+    assert str(plan).startswith("model.onnx on 2 x t4, optimized for peak memory")
     odd = onnx_model([node("Odd", "x", "y", domain="com.example")], {"x": [4]}, ["y"])
-    assert "warning  no rule for Odd" in str(forerun.predict(odd, "t4"))
+    assert "warning  there is no rule for Odd" in str(forerun.predict(odd, "t4"))
 
 
 def test_what_the_runtime_takes_is_said_beside_the_fit():
     cluster = forerun.Cluster([device(memory=1024, reserved=512)])
     text = str(forerun.predict(task_workload(task("a", persistent_bytes=1000)), cluster))
-    assert "1000 B of 1 KiB: does not fit, by 488 B" in text and "the fit adds 512 B for the runtime" in text
+    assert "1000 B of 1 KiB: does not fit (488 B short)" in text and "the runtime needs another 512 B" in text
 
 
 def test_a_prompt_that_does_not_fit_is_said_beside_the_fit(prediction):
     vars(doubted := copy(prediction))["language_model"] = SimpleNamespace(prompt_fits=False)
     assert overall_fit(prediction) == ("fits", "good")
-    assert overall_fit(doubted) == ("fits, but its prompt does not in one pass", "doubtful")
+    assert overall_fit(doubted) == ("fits, but the prompt does not fit in one pass", "doubtful")
 
 
 def test_the_same_prediction_gives_the_same_page(prediction):

@@ -137,7 +137,7 @@ def test_the_time_of_a_loop_is_in_its_body_and_counted_once():
 def test_missing_weights_are_stood_in_for():
     proto = onnx_model([node("MatMul", "x w", "y")], {"x": [8, 256]}, ["y"], {"w": [256, 256]})
     result = forerun.measure(proto, steps=1)
-    assert any("random weights stand in" in warning for warning in result.warnings)
+    assert any("random weights are used" in warning for warning in result.warnings)
     assert result.devices["local"].persistent_bytes == 256 * 256 * 4
 
 

@@ -44,9 +44,9 @@ def test_another_provider_gives_a_latency_and_no_times_of_ops(cli, model, with_g
     result = cli("measure", model, "--provider", provider, "--steps", 1, "--threads", 1, "-o", profile)
     assert (result.status, result.err.count("warning")) == (0, 0)
     text = " ".join(result.out.split())
-    assert "no times of ops" in text and "copying the inputs" in text
+    assert "does not time individual ops" in text and "copying the inputs" in text
     assert "MatMul" not in text and "scaled to the latency" not in text
-    assert "no times of ops" in cli("predict", model, "--costs", profile).error
+    assert "no op times" in cli("predict", model, "--costs", profile).error
     assert cli("diff", profile, profile).status == 0
 
 

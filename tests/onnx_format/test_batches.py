@@ -45,7 +45,7 @@ def recurrent(b):
 def test_it_is_the_model_that_was_built_at_the_other_batch(build, old, new):
     workload, direct = bind(build(old), dims={"batch": new}), bind(build(new))
     assert [node.op.outputs for node in workload.graph] == [node.op.outputs for node in direct.graph]
-    assert f"the file has a batch of {old}; this is for {new}" in workload.notes[0]
+    assert f"the file has a batch of {old}; this prediction is for {new}" in workload.notes[0]
     feeds = {"x": np.random.default_rng(0).random(direct.graph.spec("x").shape, np.float32)}
     ours, theirs = (session(model).run(None, feeds)[0] for model in (Writer(workload).build(), build(new)))
     np.testing.assert_array_equal(ours, theirs)

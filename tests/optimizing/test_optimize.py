@@ -109,7 +109,7 @@ def test_a_model_too_large_for_one_device_is_split(cli, write):
     assert "short" in cli("optimize", path, "--on", tiny, "--iterations", 2000).error
     finished = cli("optimize", path, "--on", tiny, "--goal", "memory", "--iterations", 10)
     assert finished.status == 1
-    assert "cpu:0 is short of 310 B" in finished.err
+    assert "cpu:0 is 310 B short" in finished.err
 
 
 def test_the_runtimes_overhead_is_left_room_for():

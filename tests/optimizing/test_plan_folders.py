@@ -63,7 +63,7 @@ def test_nothing_but_a_plan_is_written_over(cli, folder, tmp_path):
         (model, tmp_path, "is an input"),
         (folder, folder, "is an input"),
         (folder / "original/model.onnx", folder, "is an input"),
-        (model, other, "no part of a plan"),
+        (model, other, "not part of a plan"),
         (model, noted, "notes.txt"),
         (model, noted / "notes.txt", "it is a file"),
     ):
@@ -87,7 +87,7 @@ def test_nothing_but_a_plan_is_written_over(cli, folder, tmp_path):
         (lambda plan: plan["original"]["bindings"].update(dim={}), 'did you mean "dims"'),
         (lambda plan: plan["stages"][0]["session_options"].update(threads=1), 'unknown key "threads"'),
         (lambda plan: plan.update(keeps_order=False, order=plan["order"][::-1]), 'set "keeps_order" to true'),
-        (lambda plan: plan.update(device_map={"": 0}), "follows from the placement"),
+        (lambda plan: plan.update(device_map={"": 0}), "derived from the placement"),
         (lambda plan: plan["devices"][0].update(bandwidth="fast"), "bandwidth"),
         (lambda plan: plan["original"]["bindings"].update(dims={"batch": -1}), "batch"),
         (lambda plan: plan["original"].update(file="../model.onnx"), "not a file in the plan's folder"),

@@ -1,6 +1,7 @@
 """Parallel sizes in sweeps and diffs, and the commands that refuse them."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -35,7 +36,7 @@ def test_each_point_of_a_sweep_is_what_predict_gives(llama):
     for row in (row for row in sweep.rows if not row["error"]):
         alone = forerun.predict(llama, row["device"], tp=row["tp"], pp=row["pp"], **options)
         assert (row["latency_ns"], row["notes"]) == (alone.latency_ns, list(alone.notes))
-    assert "with the same seq is better" in " ".join(str(sweep).split())
+    assert "with the same seq beats it" in " ".join(str(sweep).split())
 
 
 def test_a_sweep_on_the_command_line(mixtral, cli, tmp_path):
@@ -80,3 +81,18 @@ def test_a_plan_keeps_its_ports_and_refuses_a_layout(llama, cli, tmp_path):
     plan.save(tmp_path / "plan")
     assert forerun.load(tmp_path / "plan").cluster.links == forerun.load_cluster("2xl4").links
     assert cli("predict", tmp_path / "plan", "--tp", 2).error.endswith("leave out --tp")
+
+
+def test_collectives_are_bound_by_the_network(llama):
+    found = forerun.predict(llama, "2xl4", dims=DIMS, engine="vllm", tp=2)
+    assert {node.bound for node in found.nodes if node.op in ("all_reduce", "all_gather")} == {"network"}
+    network_ns = sum(node.end_ns - node.start_ns for node in found.nodes if node.bound == "network")
+    assert found.share_by_bound["network"] == pytest.approx(network_ns / found.latency_ns, rel=0.01)
+    assert "across 2 devices: weights" in str(found)
+
+
+def test_the_sizes_that_a_summary_suggests_do_fit(llama):
+    found = forerun.predict(llama, "l4", dims={"batch": 2**20, "seq": 12})
+    batch = int(re.search(r"try +--dim batch=(\d+)", str(found))[1])
+    fits = [forerun.predict(llama, "l4", dims={"batch": n, "seq": 12}).fits for n in (batch, batch + 1)]
+    assert fits == [True, False]

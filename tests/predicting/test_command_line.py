@@ -38,7 +38,7 @@ def test_the_summary_fits_one_screen(cli):
     text = cli("predict", RESNET, *ON).out
     assert len(text.splitlines()) <= 30
     assert all(
-        part in text for part in ("25.6 M parameters", "of 79.1 GiB: fits", "Conv", "0% guessed", "bound by")
+        part in text for part in ("25.6 M parameters", "of 79.1 GiB: fits", "Conv", "likely", "bound by")
     )
 
 
@@ -98,7 +98,7 @@ def test_limits_set_the_exit_status(cli, write, flags, status):
         ((), "--dim seq="),
         (("--dim", "sqe=4"), 'did you mean "seq"'),
         (("--dim", "seq"), "write it like --dim seq=128"),
-        (("--dim", "seq=4,batch=2"), "one name to a flag"),
+        (("--dim", "seq=4,batch=2"), "repeat the flag for each name"),
         (("--dim", "seq=-4"), "not negative"),
         (("--dim", "seq=4", "--dim", "seq=5"), "two values"),
         (("--dim", "seq=4", "--fetch", "zz"), 'did you mean "z"'),
@@ -189,7 +189,7 @@ def test_a_reader_that_stops_early_leaves_the_exit_status(limit, status):
 def test_a_second_value_for_a_flag_that_takes_one_is_pointed_out(cli):
     finished = cli("predict", RESNET, "--on", "l4", "--on", "t4", "--json", "--json")
     assert list(finished.json["devices"]) == ["t4"]
-    assert "warning: --on takes one value here" in finished.err and "--json" not in finished.err
+    assert "warning: --on takes one value but" in finished.err and "--json" not in finished.err
 
 
 def test_a_dimension_of_0_that_empties_the_outputs_is_pointed_out():

@@ -94,7 +94,7 @@ def test_an_overloaded_queue_grows_without_end(serve):
     assert short["overloaded"] and short["limited_by"] == "--max-num-seqs"
     assert long["ttft_ns"]["mean"] == pytest.approx(10 * short["ttft_ns"]["mean"], rel=0.1)
     said = serve(*flags, 200, "--max-ttft", "1000s")
-    assert said.status == 1 and "queue grows without end" in said.out.splitlines()[1]
+    assert said.status == 1 and "queue keeps growing" in said.out.splitlines()[1]
 
 
 @pytest.mark.parametrize(
@@ -110,11 +110,11 @@ def test_an_overloaded_queue_grows_without_end(serve):
         ("l4", (*LENGTHS, "--requests", 10**9), "limit of 2,000,000"),
         ("l4", (*LENGTHS, "--rate", "nan"), "--rate must be"),
         ("l4", (*LENGTHS, "--rate", 0), "--rate must be"),
-        ("l4", (*LOAD, "--concurrency", 4), "give one of them"),
-        ("l4", LENGTHS, "say how requests come"),
+        ("l4", (*LOAD, "--concurrency", 4), "give only one of them"),
+        ("l4", LENGTHS, "say how requests arrive"),
         ("l4", ("--rate", 1), "--input-tokens"),
         ("l4", (*LOAD, "--max-ttft", "soon"), "--max-ttft"),
-        ("l4", (*LOAD, "--engine", "eager"), "serves no requests"),
+        ("l4", (*LOAD, "--engine", "eager"), "not a serving engine"),
         ("l4", (*LOAD, "--speculative-config", "{}"), "not modelled"),
         ("l4", (*LENGTHS, "--request-rate", 3), "write --rate"),
         ("l4", ("--requests-file", "missing.csv"), "missing.csv"),
@@ -143,11 +143,19 @@ def test_a_file_of_requests_is_served_and_never_overwritten(serve, model, write)
 def test_the_summary_leads_with_the_answer(serve, result):
     lines = serve(*LOAD).out.splitlines()
     assert lines == str(result).splitlines() and len(lines) <= 24
-    assert lines[1] == "keeps up with 20 requests a second"
+    assert lines[1] == "keeps up with 20 requests/s"
     first = next(line for line in lines if line.startswith("first token"))
     assert all(format_time(time) in first for time in (*result.ttft_ns.values(), *result.ranges["ttft_ns"]))
     assert f"{result.cache_tokens:,} tokens" in str(result)
     assert "[bold]\\x1b[31m" in str(replace(result, model=NASTY))
+
+
+def test_a_result_records_the_limits_that_it_was_judged_by(serve, result):
+    assert (result.max_ttft_ns, result.max_tpot_ns) == (None, None)
+    found = serve(*LOAD, "--max-ttft", "1.5s", "--json").json
+    assert (found["max_ttft_ns"], found["max_tpot_ns"]) == (1_500_000_000, None)
+    text = str(replace(result, max_tpot_ns=50_000_000))
+    assert "and meets its limits" in text and "p99 time per output token at most 50 ms" in text
 
 
 def test_answers_of_one_token_have_no_time_per_token(serve, tmp_path, visit):  # noqa: F811
@@ -178,11 +186,11 @@ def test_a_recommendation_shows_runners_up_doubts_and_whole_commands():
     other = replace(best, device="l40s", devices=2, cost_per_hour=4.0, is_sure=False)
     close = Recommendation("llama", [best, other], False, [], [])
     lines = str(close).splitlines()
-    assert lines[0] == "llama on 4 x l4 with --tp 4, for 3.20 an hour"
+    assert lines[0] == "Serve llama on 4 x l4 with --tp 4, at 3.20 per hour"
     assert any(line.startswith("2 x l40s") and line.endswith("--max-num-seqs 64") for line in lines)
     assert f"  {launch}" in lines and shlex.split(lines[-1]) == ["forerun", *arguments]
-    assert "order is within the error" in str(close)
-    assert "order is within the error" not in str(replace(close, order_is_sure=True))
+    assert "within prediction error" in str(close)
+    assert "within prediction error" not in str(replace(close, order_is_sure=True))
 
 
 def test_a_choices_arguments_give_its_figures_again(cli, model):
@@ -195,6 +203,6 @@ def test_a_choices_arguments_give_its_figures_again(cli, model):
 
 def test_recommend_fails_without_a_choice_and_refuses_bad_input(cli, model):
     failed = cli("recommend", model, "--on", "l4", *LOAD, "--max-ttft", "1us", "--workers", 1)
-    assert failed.status == 1 and "no choice" in failed.out and "warning: " in failed.err
+    assert failed.status == 1 and "none of these" in failed.out and "warning: " in failed.err
     assert "--on h100-sxm" in cli("recommend", model, *LOAD).error
     assert "--price h100-sxm=2.5" in cli("recommend", model, "--on", "l4", "--price", "2.5", *LOAD).error

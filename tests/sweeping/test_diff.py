@@ -62,7 +62,7 @@ def test_a_saved_result_stands_for_its_model(cli, pair, write):
     )
     new = write("new.json", texts[1])
     found = [cli("diff", *sides, *FLAGS, "--json").json for sides in (pair, (old, pair[1]), (old, new))]
-    assert "change nothing" in found[2]["warnings"][0]
+    assert "have no effect" in found[2]["warnings"][0]
     for document in found:
         del document["old"]["name"], document["new"]["name"], document["warnings"]
     assert found[0] == found[1] == found[2]
@@ -130,7 +130,7 @@ def test_says_which_side_is_inaccurate(cli, tmp_path):
     )
     finished = cli("diff", known, odd, "--on", "t4")
     assert "inaccurate  new:" in finished.out
-    assert "new: no rule for Odd" in finished.err
+    assert "new: there is no rule for Odd" in finished.err
     assert "**Inaccurate:** new" in cli("diff", known, odd, "--on", "t4", "--markdown").out
 
 
@@ -186,13 +186,13 @@ def test_a_doubtful_threshold_is_refused(cli, tasks, text):
     ("content", "cause"),
     [
         ("", "is empty"),
-        ('{"schema": 1, "latency_ns"', "not whole JSON"),
-        ("[1]", "no task graph"),
-        ('{"schema": 1, "rows": []}', "no task graph"),
-        ('{"schema": 1, "latency_ns": {"old": 1, "new": 2}}', "no task graph"),
+        ('{"schema": 1, "latency_ns"', "not valid JSON"),
+        ("[1]", "not a task graph"),
+        ('{"schema": 1, "rows": []}', "not a task graph"),
+        ('{"schema": 1, "latency_ns": {"old": 1, "new": 2}}', "not a task graph"),
         ('{"schema": 2, "latency_ns": 1, "nodes": []}', "version 2"),
         ('{"schema": 1, "latency_ns": 1, "nodes": []}', '"model" is missing'),
-        ('{"format": "forerun-calibration"}', "no profile"),
+        ('{"format": "forerun-calibration"}', "a profile"),
         ('{"schema": 1}'.encode("utf-16"), "UTF-16"),
     ],
 )

@@ -99,7 +99,7 @@ def test_a_plan_keeps_its_placement_at_each_size(tmp_path):
         (("--dim", "seq=1", "-o", "table.xlsx"), ".csv or .json"),
         (("--dim", "seq=1", "-o", "nowhere/table.csv"), "no folder"),
         (("--dim", "seq=1", "--scheduler", " "), "needs an address"),
-        (("--dim", "seq=1", "--scheduler", "127.0.0.1:1", "--workers", "2"), "cannot go with"),
+        (("--dim", "seq=1", "--scheduler", "127.0.0.1:1", "--workers", "2"), "cannot be used with"),
     ],
 )
 def test_bad_input_is_one_line(cli, net, flags, cause):
@@ -209,7 +209,10 @@ def test_a_language_model_has_its_setting_and_its_answer(write, tmp_path):
     keys = sweep.rows[1].keys() & vars(answer).keys()
     assert {"mode", "engine", "dtype", "samples_per_second", "tokens_per_second"} <= keys
     assert {key: sweep.rows[1][key] for key in keys} == {key: getattr(answer, key) for key in keys}
-    assert all("decode in float32, as a serving engine" in text for text in (str(sweep), sweep.to_html()))
+    assert all(
+        "decode in float32, as a serving engine" in text
+        for text in (" ".join(str(sweep).split()), sweep.to_html())
+    )
 
 
 def test_one_more_is_singular():

@@ -52,7 +52,7 @@ def test_it_equals_a_trace_at_that_batch(tf, function):
     ],
 )
 def test_what_does_not_treat_samples_alike_is_refused(tf, function, cause):
-    with pytest.raises(forerun.InputError, match=f"{cause}.*export it with an open batch"):
+    with pytest.raises(forerun.InputError, match=f"{cause}.*export it with a dynamic batch"):
         forerun.load(traced(tf, function, 2), dims={"batch": 4})
 
 
@@ -63,5 +63,5 @@ def test_a_signature_takes_another_batch_but_is_not_run_so(tf, tmp_path):
     tf.saved_model.save(module, str(tmp_path), signatures=serve)
     loaded = forerun.load(tmp_path, dims={"batch": 7})
     assert forerun.predict(loaded, "l4").matrix_flops == 2 * 7 * 192 * 4
-    with pytest.raises(forerun.InputError, match="runs with a batch of 2 alone"):
+    with pytest.raises(forerun.InputError, match="runs only with a batch of 2"):
         forerun.measure(loaded)

@@ -112,5 +112,5 @@ def test_a_file_takes_another_batch_beside_an_open_length_but_is_not_run_so(cli,
     assert forerun.predict(loaded, "l4", dims={"seq": 9}).matrix_flops == 2 * 5 * 9 * 8 * 4
     swept = cli("sweep", path, "--on", "l4", "--dim", "seq=7", "--dim", "batch=1,2,4", "--json")
     assert [row["matrix_flops"] for row in swept.json["rows"]] == [448, 896, 1792]
-    with pytest.raises(forerun.InputError, match="runs with a batch of 2 alone"):
+    with pytest.raises(forerun.InputError, match="runs only with a batch of 2"):
         forerun.measure(loaded, allow_pickle=True)

@@ -112,9 +112,9 @@ def test_a_flag_chooses_the_class(cli, tmp_path):
     head, pooler = 2 * 16 * 128 * (128 + 500), 2 * 2 * 128 * 128
     assert masked["matrix_flops"] - base["matrix_flops"] == head - pooler
     assert "--architecture base" in " ".join(masked["notes"])
-    assert "sequences a second" in cli(*flags, "--architecture", "base").out
+    assert "sequences/s" in cli(*flags, "--architecture", "base").out
     assert 'did you mean "BertModel"' in cli(*flags, "--architecture", "BertModle").error
-    assert "no class for a model of type bert" in cli(*flags, "--architecture", "LlamaModel").error
+    assert "not a class for a model of type bert" in cli(*flags, "--architecture", "LlamaModel").error
     workload = forerun.load(flags[1], architecture="base", dims={"seq": 8})
     assert "traced as BertModel" in forerun.load(workload, dims={"seq": 9}).notes[0]
 

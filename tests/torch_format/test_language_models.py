@@ -69,7 +69,7 @@ def test_llama_70b_by_hand(tmp_path):
     in_products = 80 * (2 * 8192 * 8192 + 2 * 8192 * 1024 + 3 * 8192 * 28672) + 8192 * 128256
     assert found.matrix_flops == 2 * 32 * (in_products + 80 * 2 * 8192 * 1001)
     assert found.latency_ns > 2 * in_products / 3352  # a pipeline reads every weight in turn
-    assert "not tensor parallelism" in found.notes[0]
+    assert "split into a pipeline" in found.notes[0]
 
 
 def test_a_prompt_gets_one_row_of_logits_and_a_serving_engine_copies_no_cache(small):
@@ -234,9 +234,9 @@ def test_the_summary_and_json_speak_of_tokens(cli, small):
     for words in (
         "as eager PyTorch runs it",
         "first token",
-        "tokens generated a second",
+        "output tokens/s",
         "cache 400 KiB",
-        "room for",
+        "fits up to",
     ):
         assert words in text
     answer = cli(*flags, "--json").json["language_model"]
@@ -271,7 +271,7 @@ def test_a_question_that_has_no_answer_is_refused(cli, small, name, flags, messa
         ({"model_type": "lama"}, 'did you mean "llama"'),
         (
             {"model_type": "mine", "auto_map": {"AutoModel": "mine.Model"}},
-            "its own code, which forerun never runs",
+            "its own remote code, which forerun never runs",
         ),
         ({"model_type": "llama", "hidden_size": "wide"}, "cannot build"),
         ({"hidden_size": 8}, 'no "model_type"'),
@@ -307,7 +307,7 @@ def test_prefill_shows_the_speed_of_the_prompt_and_of_what_follows(small, cli):
     found = predicted(small["llama"], batch=2, seq=50)
     assert found.language_model.prompt_tokens_per_second == pytest.approx(100e9 / found.latency_ns)
     text = cli("predict", small["llama"], "--dim", "seq=50", "--on", "l4").out
-    assert text.index("tokens read a second") < text.index("after it") < text.index("tokens generated")
+    assert text.index("prompt tokens/s") < text.index("output tokens/s")
 
 
 def test_a_sweep_has_the_figures_of_tokens_without_searching(small, cli, monkeypatch):
@@ -365,7 +365,7 @@ def test_the_estimator_splits_a_model_as_predict_does(tmp_path):
     assert (found.fits, list(found.language_model.stages)) == (True, ["l4:0", "l4:1"])  # 30 GiB on two of 22
     assert found.interval_ns == pytest.approx(found.latency_ns / 2, rel=0.05)
     expected = forerun.predict(workload, "2xl4").to_dict()
-    assert expected["notes"].pop().startswith("the usual layout")
+    assert expected["notes"].pop().startswith("tensor parallelism is more usual")
     assert found.to_dict() == expected
 
 
@@ -416,7 +416,7 @@ def test_sizes_that_come_from_defaults_are_named(small, tmp_path):
     assert predicted(small["bert"], batch=1, seq=4).warnings == []
     misspelt = {key.replace("hidden_layers", "layers"): size for key, size in SMALL["bert"].items()}
     (warning,) = predicted(saved(misspelt, tmp_path), dtype="float16", batch=1, seq=4).warnings
-    assert warning.endswith("defaults of transformers: num_hidden_layers 12")
+    assert warning.endswith("defaults of transformers are used: num_hidden_layers 12")
 
 
 def test_an_infinite_number_is_read_as_transformers_writes_it():

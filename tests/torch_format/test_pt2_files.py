@@ -140,7 +140,7 @@ def test_a_newer_minor_schema_is_read_with_a_warning(archive):
 
 def test_a_size_is_never_run_as_code(cli, archive, tmp_path):
     size = f"open({str(tmp_path / 'made')!r}, 'w')"
-    assert "not arithmetic" in cli("predict", archive(document(seq=size))).error
+    assert "not an expression" in cli("predict", archive(document(seq=size))).error
     assert not (tmp_path / "made").exists()
 
 

@@ -158,7 +158,7 @@ def test_a_calibration_serves_its_own_gpu_alone(calibration, home, small):
     assert used == ["calibrated", "gpu", "gpu", "roofline"]
     assert forerun.predict(small, A100, tf32=True).cost_model == "gpu"
     for other in ("l4", "local", replace(entries()["l4"].device, calibration=calibration)):
-        with pytest.raises(InputError, match=f"of NVIDIA A100-SXM4-80GB, and .* is none; .* --on {A100}"):
+        with pytest.raises(InputError, match=f"of NVIDIA A100-SXM4-80GB, which .* is not; .* --on {A100}"):
             forerun.predict(small, other, costs=calibration if isinstance(other, str) else "auto")
 
 

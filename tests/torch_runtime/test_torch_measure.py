@@ -111,7 +111,7 @@ def test_layers_that_torch_fuses_are_profiled_spelled_out(opened):
     assert products <= {kernel.name for kernel in session.profile(1)[0]}
     assert not session.run()[1, 2:].any()  # the timed run is the fused one, which leaves padding at zero
     assert any(
-        "padding mask" in warning
+        "padded tokens" in warning
         for warning in run_passes(workload, torch_engine(workload).run_passes).warnings
     )
 

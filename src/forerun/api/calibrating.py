@@ -43,7 +43,7 @@ def calibrate(
     if not 0 < duration <= _MOST_SECONDS:
         raise InputError(f"duration must be above 0 and at most {_MOST_SECONDS} seconds, not {duration:g}")
     if threads and calibrator.provider != CPU:
-        raise InputError("one thread queues a GPU's kernels, so leave out --threads")
+        raise InputError("a GPU's kernels are launched by one thread, so leave out --threads")
     counts = counts if calibrator.provider == CPU else [1]
     gpu = calibrator.gpu()
     path = user_path(output or default_path(calibrator.name, gpu.name if gpu else None))

@@ -33,7 +33,7 @@ from forerun.results.prediction import Prediction
 from forerun.results.saved import Saved, read_saved
 
 _DEFAULTS = {"costs": "auto", "static_shapes": True}
-_NOTHING_TO_PREDICT = "both sides are results already, so the options for predicting change nothing"
+_NOTHING_TO_PREDICT = "both sides are saved results, so the prediction options have no effect"
 _SIZES = ("dims", "shapes")
 
 

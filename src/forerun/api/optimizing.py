@@ -53,7 +53,7 @@ def optimize(
         raise InputError(f"--unrestricted is for --goal throughput, and changes nothing for {chosen}")
     first = optimizers_named(optimizers)
     workload, cluster, pricing = load_for(model, on, *split_options(options))
-    refuse_layout(workload, "optimize places whole layers, and `forerun sweep` compares parallel layouts")
+    refuse_layout(workload, "optimize places whole layers; to compare parallel layouts, use `forerun sweep`")
     if first and workload.is_architecture:
         raise InputError("--optimizer is not for hf: models, since transformers runs its own code")
     workload, pricing = settled(chosen, workload, cluster, pricing)

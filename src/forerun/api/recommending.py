@@ -93,7 +93,7 @@ def _priced(fleets: list[Fleet], prices: Mapping[str, float]) -> list[Fleet]:
         ]
     unpriced = [fleet.device.name for fleet in fleets if fleet.device.price is None]
     if 0 < len(unpriced) < len(fleets):
-        raise InputError(f"{unpriced[0]} has no price, and others have; add --price {unpriced[0]}=N")
+        raise InputError(f"{unpriced[0]} has no price, but other devices do; add --price {unpriced[0]}=N")
     return fleets
 
 

@@ -85,7 +85,7 @@ def _evaluate(
 
     staying = [prepared.labels[site] for site in prepared.job.sites if site not in prepared.shipped]
     if executor and staying:
-        _log.info("the points on %s need this machine, and are predicted here", some_of(staying))
+        _log.info("the points on %s need this machine, so they are predicted here", some_of(staying))
     try:
         on_progress(len(results), total)
         chunks = prepared.chunks(results, portable=True)

@@ -15,22 +15,43 @@ _MISSES, _LITTLE_LOST = (0.10, 0.15), 0.05
 
 def calibrate(
     *,
-    runtime: Annotated[str, Option(metavar="NAME", help="onnxruntime, tensorflow or torch.")] = "onnxruntime",
-    provider: Annotated[str, Option(metavar="NAME", help="cpu or, for torch, cuda or cuda:N.")] = "cpu",
+    runtime: Annotated[
+        str, Option(metavar="NAME", help="The runtime to calibrate: onnxruntime, tensorflow or torch.")
+    ] = "onnxruntime",
+    provider: Annotated[
+        str, Option(metavar="NAME", help="The device to calibrate: cpu, or for torch also cuda or cuda:N.")
+    ] = "cpu",
     threads: Annotated[
         list[int] | None,
-        Option(least=1, metavar="N", help="Threads for each op. Repeatable. Default: 1, and all cores."),
+        Option(
+            least=1,
+            metavar="N",
+            help="A thread count to calibrate. The default is both 1 and all cores. Can be repeated.",
+        ),
     ] = None,
     duration: Annotated[
-        str, Option(metavar="SECONDS", help="About how long to take, such as 90 or 2min. Longer is steadier.")
+        str,
+        Option(
+            metavar="SECONDS",
+            help="Roughly how long to run, such as 90 or 2min. A longer run gives steadier results.",
+        ),
     ] = "60",
     output: Annotated[
         Path | None,
-        Option("-o", "--output", metavar="FILE", help="Write it here, and not where predict looks."),
+        Option(
+            "-o",
+            "--output",
+            metavar="FILE",
+            help="Write the calibration to this file instead of the default location.",
+        ),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Time synthetic ops for a minute, so that predictions fit this machine."""
+    """Calibrate predictions to this machine.
+
+    It times synthetic ops for about a minute and saves the result. Later predictions for this machine use
+    it automatically.
+    """
     from statistics import median
 
     from forerun.api.calibrating import calibrate
@@ -60,7 +81,7 @@ def calibrate(
         )
         for count, fit in made.threads.items()
     ]
-    use = "Give it to predict with --costs." if output else "From now on, predict uses it."
+    use = "To use it, pass the file to --costs." if output else "From now on, predict uses it."
     if made.gpu:
         use = f"Now {how_to_name(made.gpu)}{', and give it with --costs' if output else ''}."
     if made.noisy:
@@ -69,7 +90,7 @@ def calibrate(
     show(
         literal(f"{made.runtime} {made.runtime_version} on {where}"),
         table(
-            ("threads", "kernel classes", "probes", "median miss", "noise", "CPU time lost"), rows, left=()
+            ("threads", "kernel classes", "probes", "median error", "noise", "CPU time lost"), rows, left=()
         ),
         literal(f"Saved as {path}"),
         literal(use),

@@ -10,12 +10,18 @@ from forerun.cli.parameters import Argument
 def devices(
     name: Annotated[
         str | None,
-        Argument(metavar="[NAME]", help="A device, local or a cluster file. Default: list the catalogue."),
+        Argument(
+            metavar="[NAME]",
+            help="A device name, local, or a cluster file. Without one, the whole catalogue is listed.",
+        ),
     ] = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
-    """List the devices known by name, or show one with its sources."""
+    """List the devices that --on accepts, or describe one.
+
+    With a NAME, it shows that device's peak rates and memory, and where those figures come from.
+    """
     from forerun.hardware import catalogue
     from forerun.hardware.cluster import Cluster
     from forerun.hardware.targets import load_cluster

@@ -19,8 +19,15 @@ if TYPE_CHECKING:
     from forerun.results.prediction import Prediction
 
 
-MustFit = Annotated[bool, Option(help="Exit 1 if it does not fit, or if that cannot be checked.")]
-AllowInaccurate = Annotated[bool, Option(help="Hold a figure against its limit even if it rests on a guess.")]
+MustFit = Annotated[
+    bool, Option(help="Exit with 1 if the model does not fit in memory, or if that cannot be checked.")
+]
+AllowInaccurate = Annotated[
+    bool,
+    Option(
+        help="Check the limits even if the prediction rests on guesses. Without this, such a check fails."
+    ),
+]
 
 
 def unfit(faults: Iterable[str | None]) -> list[str]:
@@ -52,12 +59,16 @@ class Limits:
         Option(
             metavar="5ms",
             parser=partial(time_limit, "--max-latency"),
-            help="Exit 1 if the latency is over this.",
+            help="Exit with 1 if the latency is over this limit.",
         ),
     ] = None
     max_memory: Annotated[
         int | None,
-        Option(metavar="2GiB", parser=units.parse_bytes, help="Exit 1 if a device's peak is over this."),
+        Option(
+            metavar="2GiB",
+            parser=units.parse_bytes,
+            help="Exit with 1 if any device's peak memory is over this limit.",
+        ),
     ] = None
     must_fit: MustFit = False
     allow_inaccurate: AllowInaccurate = False
@@ -109,7 +120,10 @@ _THRESHOLDS = {
 
 
 def _option(key: str, what: str) -> Option:
-    return Option(metavar=f"5%|{_THRESHOLDS[key][1]}", help=f"Exit 1 if the {what} rose by more than this.")
+    return Option(
+        metavar=f"5%|{_THRESHOLDS[key][1]}",
+        help=f"Exit with 1 if the {what} rose by more than this percentage or amount.",
+    )
 
 
 class Allowance(NamedTuple):
@@ -137,7 +151,7 @@ class Allowance(NamedTuple):
 @dataclass(frozen=True)
 class Thresholds:
     max_latency_increase: Annotated[str | None, _option("latency_ns", "latency")] = None
-    max_memory_increase: Annotated[str | None, _option("peak_bytes", "largest peak")] = None
+    max_memory_increase: Annotated[str | None, _option("peak_bytes", "peak memory")] = None
     max_flops_increase: Annotated[str | None, _option("flops", "FLOPs")] = None
 
     def allowances(self) -> list[Allowance]:

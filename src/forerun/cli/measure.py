@@ -23,14 +23,25 @@ class Running:
 
     runtime: Annotated[
         str | None,
-        Option(metavar="NAME", help="onnxruntime, tensorflow or torch. Default: the format's own."),
+        Option(
+            metavar="NAME",
+            help="The runtime: onnxruntime, tensorflow or torch. The default is the usual one for the "
+            "model's format.",
+        ),
     ] = None
     provider: Annotated[
-        str | None, Option(metavar="NAME", help="ONNX Runtime's provider, or cuda for torch. Default: cpu.")
+        str | None,
+        Option(
+            metavar="NAME", help="The ONNX Runtime execution provider, or cuda for torch. The default is cpu."
+        ),
     ] = None
-    allow_pickle: Annotated[bool, Option(help="Trust a .pt2 file: loading it can run code hidden in it.")] = (
-        False
-    )
+    allow_pickle: Annotated[
+        bool,
+        Option(
+            help="Allow a .pt2 file to be unpickled, which can run code hidden in it. Use this only for "
+            "files that you trust."
+        ),
+    ] = False
     steps: options.Steps = None
     inputs: options.Inputs = None
     timeout: options.Timeout = options.DEFAULT_TIMEOUT
@@ -58,17 +69,31 @@ def measure(
     *,
     running: Running,
     concurrency: Annotated[
-        int, Option(least=0, metavar="N", help="Runs at once, for throughput. 0: one after another.")
+        int,
+        Option(
+            least=0,
+            metavar="N",
+            help="Keep this many runs in flight, to measure throughput. With 0, they run one after another.",
+        ),
     ] = 0,
     threads: options.Threads = None,
     binding: options.Binding,
     output: Annotated[
-        Path | None, Option("-o", "--output", metavar="PROFILE", help="Save a profile, for --costs.")
+        Path | None,
+        Option(
+            "-o",
+            "--output",
+            metavar="PROFILE",
+            help="Save the op times as a profile, which --costs and `forerun diff` accept.",
+        ),
     ] = None,
     limits: Limits,
     outputs: Outputs,
 ) -> None:
-    """Run the model on this machine, and measure latency, ops and memory."""
+    """Run a model on this machine and measure it.
+
+    It measures the latency, the time of each op and the peak memory, in a separate process.
+    """
     from forerun.api.measuring import measure
 
     outputs.claim(output)
@@ -89,16 +114,19 @@ def compare(
     threads: options.Threads = None,
     binding: options.Binding,
     must_fit: MustFit = False,
+    details: options.Details = False,
     as_json: options.Json = False,
     report: Report = None,
 ) -> None:
-    """Set the prediction for this machine, or its GPU, beside a measurement, largest misses first."""
+    """Compare a prediction with a real run on this machine.
+
+    The ops and layers with the largest errors are listed first.
+    """
     from forerun.api.measuring import compare
-    from forerun.report.comparison import comparison_summary
 
     claim({"--report": report})
     with running.in_use(binding) as chosen:
         comparison = compare(model, costs=costs, probe=probe, threads=threads, **chosen)
     write_report(report, comparison)
-    print_result(comparison, as_json, lambda: comparison_summary(comparison))
+    print_result(comparison, as_json, details=details)
     Limits(must_fit=must_fit).enforce(comparison.measured)

@@ -17,33 +17,62 @@ from forerun.units import format_bytes
 def optimize(
     model: options.Model,
     *,
-    goal: Annotated[str, Option(metavar="GOAL", help="latency, throughput or memory.")] = "latency",
+    goal: Annotated[
+        str, Option(metavar="GOAL", help="What to optimize: latency, throughput or memory.")
+    ] = "latency",
     on: options.On = None,
     output: Annotated[
-        Path | None, Option("-o", "--output", metavar="PLAN_DIR", help="Write the plan and its models.")
+        Path | None,
+        Option("-o", "--output", metavar="PLAN_DIR", help="Write the plan and its models to this folder."),
     ] = None,
     time_limit: Annotated[
-        str | None, Option(metavar="SECONDS", help="Default: 5, or none with --iterations.")
+        str | None,
+        Option(
+            metavar="SECONDS",
+            help="How long to search. The default is 5 seconds, or no limit with --iterations.",
+        ),
     ] = None,
-    seed: Annotated[int, Option(least=0, metavar="N", help="With --iterations, the result repeats.")] = 0,
+    seed: Annotated[
+        int,
+        Option(
+            least=0,
+            metavar="N",
+            help="The random seed. With --iterations, the same seed gives the same plan.",
+        ),
+    ] = 0,
     iterations: Annotated[
-        int | None, Option(least=0, metavar="N", help="Moves for the search to try.")
+        int | None, Option(least=0, metavar="N", help="Stop the search after this many moves.")
     ] = None,
-    unrestricted: Annotated[bool, Option(help="For throughput: data may come back to a device.")] = False,
+    unrestricted: Annotated[
+        bool,
+        Option(help="With --goal throughput, also try splits in which data returns to an earlier device."),
+    ] = False,
     optimizer: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="Run prune, identity, cse or a plug-in before the search. Repeatable."),
+        Option(
+            metavar="NAME",
+            help="Run a graph optimizer before the search: prune, identity, cse or a plug-in. Can be "
+            "repeated.",
+        ),
     ] = None,
     portable: Annotated[
-        bool, Option(help="Write the model's own nodes, never ONNX Runtime's rewriting.")
+        bool,
+        Option(
+            help="Write the plan with the model's own nodes, never with the graph as ONNX Runtime rewrote it."
+        ),
     ] = False,
     binding: options.Binding,
     pricing: options.Pricing,
     limits: Limits,
     report: Report = None,
+    details: options.Details = False,
     as_json: options.Json = False,
 ) -> None:
-    """Find a better placement, pipeline or order, and say how far from the best it can be."""
+    """Search for a better placement, pipeline split or op order.
+
+    The result is a plan, with a lower bound that shows how far from optimal it can be. Save it with -o,
+    then simulate it with `forerun predict` or run it with `forerun run`.
+    """
     from rich.console import Console
 
     from forerun.api.optimizing import optimize
@@ -74,9 +103,9 @@ def optimize(
         with Console(stderr=True).status("writing the plan"):
             plan.save(output, portable=portable)
     write_report(report, plan)
-    print_result(plan, as_json, lambda: plan_summary(plan, on, output))
+    print_result(plan, as_json, lambda: plan_summary(plan, on, output, details))
     for device, size in shortfalls(plan.prediction_after).items():
-        say("failed", f"the best plan found does not fit: {device} is short of {format_bytes(size)}")
+        say("failed", f"the best plan found does not fit: {device} is {format_bytes(size)} short")
     limits.enforce(plan.prediction_after)
     if not plan.fits:
         raise Exit(1)
@@ -89,11 +118,15 @@ def run(
     inputs: options.Inputs = None,
     timeout: options.Timeout = options.DEFAULT_TIMEOUT,
     must_fit: Annotated[
-        bool, Option(help="Exit 1 unless each device is measured to stay within its memory.")
+        bool, Option(help="Exit with 1 unless each device's measured memory is within its capacity.")
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Carry out a plan here, check its outputs against the original model, and measure it."""
+    """Run a saved plan on this machine and measure it.
+
+    The plan's outputs are checked against those of the original model, and the command exits with 1 if they
+    differ.
+    """
     from rich.console import Console
 
     from forerun.api.optimizing import run

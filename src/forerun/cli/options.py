@@ -17,50 +17,85 @@ _Texts = list[str] | None
 
 
 def _repeatable(metavar: str, text: str) -> Option:
-    return Option(metavar=metavar, help=f"{text} Repeatable.")
+    return Option(metavar=metavar, help=f"{text} Can be repeated.")
 
 
-_RUNNABLE = ".onnx, .pb, .pbtxt, .keras, a SavedModel, .pt2"
-Model = Annotated[str, Argument(metavar="MODEL", help=f"{_RUNNABLE}, hf:ORG/NAME, a task graph or a plan.")]
-RunnableModel = Annotated[str, Argument(metavar="MODEL", help=f"{_RUNNABLE} or hf:ORG/NAME.")]
+_RUNNABLE = ".onnx, .pt2, .pb, .pbtxt, .keras or a SavedModel"
+Model = Annotated[
+    str,
+    Argument(
+        metavar="MODEL",
+        help=f"A model file ({_RUNNABLE}), a transformers model as hf:ORG/NAME or hf:FOLDER, a task graph, "
+        "or a saved plan.",
+    ),
+]
+RunnableModel = Annotated[
+    str,
+    Argument(
+        metavar="MODEL",
+        help=f"A model file ({_RUNNABLE}), or a transformers model as hf:ORG/NAME or hf:FOLDER.",
+    ),
+]
 On = Annotated[
     str | None,
     Option(
         metavar="TARGET",
-        help="local (the default), a device (h100-sxm), several (4xl4) or a cluster file (.toml).",
+        help="The hardware to predict for: a device (h100-sxm), several (4xl4), or a cluster file "
+        "(.toml). The default is local, this machine. `forerun devices` lists the names.",
     ),
 ]
 Costs = Annotated[
     str,
     Option(
         metavar="COSTS",
-        help="auto, roofline, gpu, calibrated, grappler, grappler-2018, or a profile or calibration file.",
+        help="Where op times come from: auto, roofline, gpu, calibrated, grappler, grappler-2018, or "
+        "the path of a profile or calibration. auto takes a calibration if there is one, then the "
+        "GPU kernel models, then the roofline.",
     ),
 ]
 Policy = Annotated[
     str | None,
     Option(
         metavar="POLICY",
-        help="in-order, fifo, lifo, first-ready, composite or priority. Default: the runtime's own.",
+        help="The order in which ready ops run: in-order, fifo, lifo, first-ready, composite or "
+        "priority. The default is the runtime's own.",
     ),
 ]
 Threads = Annotated[
-    int | None, Option(least=1, metavar="N", help="Threads for each op on this machine. Default: all cores.")
+    int | None,
+    Option(
+        least=1,
+        metavar="N",
+        help="The number of threads that each op uses on this machine. The default is all cores.",
+    ),
 ]
 Tf32 = Annotated[
     bool | None,
-    Option("--tf32/--no-tf32", help="Whether float32 products use TF32. By default the engine decides."),
+    Option(
+        "--tf32/--no-tf32",
+        help="Whether float32 matrix multiplies and convolutions use TF32. By default the engine decides.",
+    ),
 ]
 Probe = Annotated[
-    bool, Option(help="Time the ops that the calibration has no curve for, and cache the times.")
+    bool, Option(help="Time any ops that the calibration does not cover, and cache their times.")
 ]
 LearnShapes = Annotated[
-    bool, Option(help="Run the model once here, to learn the shapes that depend on data.")
+    bool, Option(help="Run the model once on this machine to learn the shapes that depend on data.")
 ]
-Json = Annotated[bool, Option("--json", help="Print one JSON document, and nothing else.")]
-Steps = Annotated[int | None, Option(least=1, metavar="N", help="Timed runs. Default: two seconds of them.")]
+Json = Annotated[bool, Option("--json", help="Print the whole result as JSON instead of a summary.")]
+Details = Annotated[bool, Option(help="Print a longer summary, with more rows and every assumption.")]
+Steps = Annotated[
+    int | None,
+    Option(
+        least=1, metavar="N", help="The number of timed runs. The default is as many as take two seconds."
+    ),
+]
 Inputs = Annotated[
-    Path | None, Option(metavar="FILE.npz", help="Arrays by input name. The rest are made up.")
+    Path | None,
+    Option(
+        metavar="FILE.npz",
+        help="A NumPy archive with an array for each input, by name. Missing inputs are generated.",
+    ),
 ]
 Timeout = Annotated[
     str, Option(metavar="SECONDS", help="The time limit for each phase, such as loading or timing.")
@@ -101,31 +136,53 @@ Dtype = Annotated[
     str | None,
     Option(
         metavar="TYPE",
-        help="As if converted to float32, bfloat16, float16, float8, int8, int4, nvfp4 or mxfp4.",
+        help="Predict the model as if it were converted to float32, bfloat16, float16, float8, int8, "
+        "int4, nvfp4 or mxfp4. The default is the type that it is stored in.",
     ),
 ]
 QuantizeActivations = Annotated[
     bool | None,
     Option(
         "--quantize-activations/--weights-only",
-        help="Whether products multiply in the quantised --dtype. The default goes by the type.",
+        help="Whether a quantised --dtype applies to activations as well as weights. The default "
+        "depends on the type.",
     ),
 ]
-BlockScales = Annotated[bool, Option(help="Give float8 or int8 weights a scale for each block of 128.")]
-ExpertsOnly = Annotated[bool, Option(help="Quantise the routed experts alone.")]
+BlockScales = Annotated[bool, Option(help="Give float8 or int8 weights one scale per block of 128.")]
+ExpertsOnly = Annotated[bool, Option(help="Quantise only the routed experts of a mixture-of-experts model.")]
 KvDtype = Annotated[
     str | None,
-    Option("--kv-dtype", "--kv-cache-dtype", metavar="TYPE", help="For hf: models: the type of the cache."),
+    Option(
+        "--kv-dtype",
+        "--kv-cache-dtype",
+        metavar="TYPE",
+        help="The data type of the KV cache of an hf: model, such as float8.",
+    ),
 ]
-Tp = Annotated[int | None, parallel("tp", "tensor", "Split each layer among this many devices.")]
-Pp = Annotated[int | None, parallel("pp", "pipeline", "Cut the layers into this many stages.")]
-Ep = Annotated[int | None, parallel("ep", "expert", "Spread whole experts over this many devices.")]
+Tp = Annotated[
+    int | None, parallel("tp", "tensor", "Tensor parallelism: split each layer across this many devices.")
+]
+Pp = Annotated[
+    int | None, parallel("pp", "pipeline", "Pipeline parallelism: split the layers into this many stages.")
+]
+Ep = Annotated[
+    int | None, parallel("ep", "expert", "Expert parallelism: spread the experts over this many devices.")
+]
 Architecture = Annotated[
     str | None,
-    Option(metavar="CLASS", help="For hf: models: the transformers class, or base for one without a head."),
+    Option(
+        metavar="CLASS",
+        help="The transformers class to build for an hf: model, or base for the model without its head. "
+        "The default is the class in config.json.",
+    ),
 ]
 Workers = Annotated[
-    int | None, Option(least=1, metavar="N", help="The most local processes. Default: one for each core.")
+    int | None,
+    Option(
+        least=1,
+        metavar="N",
+        help="The maximum number of local worker processes. The default is one per core.",
+    ),
 ]
 Scheduler = Annotated[
     str | None, Option(metavar="ADDRESS", help="Send the work to the Dask cluster at this address.")
@@ -136,19 +193,42 @@ Scheduler = Annotated[
 class Binding:
     """The flags that settle what a model leaves open."""
 
-    dim: Annotated[_Texts, _repeatable("NAME=N", "Bind a symbolic dimension.")] = None
+    dim: Annotated[
+        _Texts,
+        _repeatable(
+            "NAME=N",
+            "Set a symbolic dimension, as in batch=8. For hf: models they include batch, seq and context.",
+        ),
+    ] = None
     shape: Annotated[
         _Texts,
-        _repeatable("TENSOR=1,3,224,224", "Give the shape of an input, or of a data-dependent tensor."),
+        _repeatable(
+            "TENSOR=1,3,224,224", "Set the shape of an input, or of a tensor whose shape depends on data."
+        ),
     ] = None
-    feed: Annotated[_Texts, _repeatable("TENSOR", "Take this tensor as given.")] = None
-    fetch: Annotated[_Texts, _repeatable("TENSOR", "Run only what this tensor needs.")] = None
-    branch: Annotated[_Texts, _repeatable("NODE=then|else", "Choose the branch of a conditional.")] = None
-    trips: Annotated[_Texts, _repeatable("NODE=N", "Say how often a loop runs.")] = None
-    signature: Annotated[str | None, Option(metavar="NAME", help="The signature of a SavedModel.")] = None
-    tags: Annotated[str | None, Option(metavar="TAG,TAG", help="The graph of a SavedModel.")] = None
+    feed: Annotated[
+        _Texts, _repeatable("TENSOR", "Treat this tensor as an input, and skip the ops that produce it.")
+    ] = None
+    fetch: Annotated[
+        _Texts, _repeatable("TENSOR", "Treat this tensor as an output, and run only the ops that it needs.")
+    ] = None
+    branch: Annotated[_Texts, _repeatable("NODE=then|else", "Choose which branch a conditional takes.")] = (
+        None
+    )
+    trips: Annotated[_Texts, _repeatable("NODE=N", "Set the number of iterations of a loop.")] = None
+    signature: Annotated[
+        str | None, Option(metavar="NAME", help="Which signature of a SavedModel to use.")
+    ] = None
+    tags: Annotated[
+        str | None, Option(metavar="TAG,TAG", help="Which graph of a SavedModel to use, by its tags.")
+    ] = None
     mode: Annotated[
-        str | None, Option(metavar="MODE", help="For hf: models: prefill (default), decode or train.")
+        str | None,
+        Option(
+            metavar="MODE",
+            help="What an hf: model does: prefill processes the prompt (the default), decode generates one "
+            "token, and train takes one training step.",
+        ),
     ] = None
     dtype: Dtype = None
     quantize_activations: QuantizeActivations = None
@@ -156,19 +236,27 @@ class Binding:
     experts_only: ExpertsOnly = False
     kv_dtype: KvDtype = None
     autocast: Annotated[
-        str | None, Option(metavar="TYPE", help="Keep float32 weights, and multiply in float16 or bfloat16.")
+        str | None,
+        Option(
+            metavar="TYPE",
+            help="Use mixed precision: keep float32 weights, and multiply in float16 or bfloat16.",
+        ),
     ] = None
-    channels_last: Annotated[bool, Option(help="Keep pictures with their channels last.")] = False
+    channels_last: Annotated[bool, Option(help="Store images in the channels-last (NHWC) layout.")] = False
     engine: Annotated[
         str | None,
         Option(
             metavar="NAME[@VERSION]",
-            help="eager, compiled, onnxruntime, tensorrt, tensorflow or serving; by default the format's.",
+            help="The runtime that runs the model: eager, compiled, onnxruntime, tensorrt, tensorflow, "
+            "vllm, sglang, tensorrt-llm or serving. A version, as in eager@2.4, selects that "
+            "release's defaults. The default is the usual runtime for the model's format.",
         ),
     ] = None
     tp: Tp = None
     pp: Pp = None
-    dp: Annotated[int | None, parallel("dp", "data", "Share the batch among this many copies.")] = None
+    dp: Annotated[
+        int | None, parallel("dp", "data", "Data parallelism: split the batch across this many replicas.")
+    ] = None
     ep: Ep = None
     architecture: Architecture = None
     optim: Annotated[
@@ -213,7 +301,8 @@ def assignments(flag: str, texts: _Texts, parse: Callable[[str], Any], example: 
             name = ""
         if not name or ("=" in name and flag == "--dim"):
             raise InputError(
-                f'cannot read {flag} "{text}": write it like {flag} {example}, one name to a flag'
+                f'cannot read {flag} "{text}": write it like {flag} {example}, and repeat the flag for '
+                "each name"
             )
         if values.setdefault(name, value) != value:
             raise InputError(f'{flag} gives "{name}" two values')

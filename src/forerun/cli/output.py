@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import click
 
-from forerun.cli.options import Json
+from forerun.cli.options import Details, Json
 from forerun.cli.parameters import Option
 from forerun.collector import collector_paused
 from forerun.errors import InputError
@@ -65,7 +65,9 @@ if TYPE_CHECKING:
 
 _MOST_WARNINGS = 20
 
-Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a report that opens in a browser.")]
+Report = Annotated[
+    Path | None, Option(metavar="FILE.html", help="Write an HTML report that opens in a browser.")
+]
 
 
 def write_report(path: Path | None, result: "Displayable") -> None:
@@ -74,7 +76,12 @@ def write_report(path: Path | None, result: "Displayable") -> None:
 
 
 def print_result(
-    result: Any, as_json: bool, summary: Callable[[], Iterable[Any]] | None = None, on: str | None = None
+    result: Any,
+    as_json: bool,
+    summary: Callable[[], Iterable[Any]] | None = None,
+    on: str | None = None,
+    *,
+    details: bool = False,
 ) -> None:
     """The warnings on standard error, then the JSON or the summary on standard output."""
     for warning in result.warnings[:_MOST_WARNINGS]:
@@ -87,17 +94,20 @@ def print_result(
         from forerun.report.results import blocks
         from forerun.report.terminal import show
 
-        show(*(summary() if summary else blocks(result, on)))
+        show(*(summary() if summary else blocks(result, on, details)))
 
 
 @dataclass(frozen=True)
 class Outputs:
+    details: Details = False
     as_json: Json = False
     report: Report = None
-    trace: Annotated[Path | None, Option(metavar="FILE", help="Write a timeline for ui.perfetto.dev.")] = None
-    run_metadata: Annotated[Path | None, Option(metavar="FILE", help="Write TensorFlow's RunMetadata.")] = (
-        None
-    )
+    trace: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a timeline that opens in ui.perfetto.dev.")
+    ] = None
+    run_metadata: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the result as TensorFlow's RunMetadata.")
+    ] = None
 
     def claim(self, output: Path | None = None) -> None:
         """`output` is the command's own `-o`."""
@@ -119,4 +129,4 @@ class Outputs:
             write_output(self.trace, json.dumps(trace(result)))
         if self.run_metadata:
             write_output(self.run_metadata, result.to_run_metadata().SerializeToString())
-        print_result(result, self.as_json, on=on)
+        print_result(result, self.as_json, on=on, details=self.details)

@@ -83,7 +83,9 @@ class Command(click.Command):
         """Of a flag that takes one value and is given twice, the parser would silently keep the last."""
         for option, count in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
             if count > 1 and not option.multiple and not getattr(option, "is_flag", False):
-                _log.warning("%s takes one value here, so only the last of %d holds", option.opts[0], count)
+                _log.warning(
+                    "%s takes one value but was given %d times, so the last is used", option.opts[0], count
+                )
         return super().parse_args(ctx, args)
 
 

@@ -18,7 +18,11 @@ def predict(
     limits: Limits,
     outputs: Outputs,
 ) -> None:
-    """Predict latency and memory, without running the model."""
+    """Predict a model's latency and memory without running it.
+
+    The summary gives the latency with its likely range, whether the model fits, and where the time goes.
+    For example: forerun predict model.onnx --on h100-sxm --dim batch=8
+    """
     from forerun.api.predicting import predict
 
     outputs.claim()
@@ -27,12 +31,17 @@ def predict(
     limits.enforce(prediction)
 
 
-_SIDE = "A model, a plan, a profile from measure -o, or the saved --json of predict or measure."
+_SIDE = (
+    "The baseline: a model, a plan, a profile from `measure -o`, or the saved --json output of predict or "
+    "measure."
+)
 
 
 def diff(
     old: Annotated[str, Argument(metavar="OLD", help=_SIDE)],
-    new: Annotated[str, Argument(metavar="NEW", help="The same.")],
+    new: Annotated[
+        str, Argument(metavar="NEW", help="What to compare with the baseline, in any of the same forms.")
+    ],
     *,
     on: options.On = None,
     binding: options.Binding,
@@ -40,10 +49,15 @@ def diff(
     thresholds: Thresholds,
     must_fit: MustFit = False,
     allow_inaccurate: AllowInaccurate = False,
-    markdown: Annotated[bool, Option(help="Print Markdown, for a pull request.")] = False,
+    markdown: Annotated[bool, Option(help="Print Markdown for a pull request comment.")] = False,
+    details: options.Details = False,
     as_json: options.Json = False,
 ) -> None:
-    """Show how latency, memory and FLOPs changed, in total and by layer."""
+    """Show how latency, memory and FLOPs changed between two models.
+
+    The changes are given in total and by layer. With a threshold such as --max-latency-increase 5%, the
+    command exits with 1 on a regression, so it can gate a CI job.
+    """
     if markdown and as_json:
         raise InputError("--markdown and --json both print to standard output; choose one")
     allowances = thresholds.allowances()
@@ -66,5 +80,5 @@ def diff(
     elif markdown:
         print(diff_markdown(result, breaches))
     else:
-        show(*diff_summary(result))
+        show(*diff_summary(result, details))
     fail_on(breaches)

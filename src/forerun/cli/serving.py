@@ -12,7 +12,11 @@ from forerun.cli.parameters import Argument, Option
 from forerun.errors import InputError
 
 LanguageModel = Annotated[
-    str, Argument(metavar="MODEL", help="hf:ORG/NAME, or hf:FOLDER with a config.json.")
+    str,
+    Argument(
+        metavar="MODEL",
+        help="A language model, as hf:ORG/NAME or as hf:FOLDER for a folder with a config.json.",
+    ),
 ]
 
 
@@ -30,7 +34,7 @@ def _checked_limit(flag: str, text: str) -> str:
 
 
 def _limit(flag: str, example: str, what: str) -> Option:
-    text = f"A limit on the 99th percentile of the {what}."
+    text = f"The limit on the 99th percentile of the {what}. The exit status is 1 if it is not met."
     return Option(metavar=example, parser=partial(_checked_limit, flag), help=text)
 
 
@@ -38,31 +42,61 @@ def _limit(flag: str, example: str, what: str) -> Option:
 class Question:
     """The load, its limits, the model's types, the layout and the engine's settings."""
 
-    input_tokens: Annotated[str | None, Option(metavar="N|A-B", help="The length of a prompt.")] = None
-    output_tokens: Annotated[str | None, Option(metavar="N|A-B", help="The length of an answer.")] = None
-    prefix_tokens: Annotated[int | None, _count("So many first tokens are the same in every prompt.")] = None
-    rate: Annotated[float | None, Option(metavar="R", help="Requests a second, at random times.")] = None
+    input_tokens: Annotated[
+        str | None,
+        Option(metavar="N|A-B", help="The number of tokens in each prompt. A-B is a uniform range."),
+    ] = None
+    output_tokens: Annotated[
+        str | None,
+        Option(
+            metavar="N|A-B", help="The number of tokens generated for each request. A-B is a uniform range."
+        ),
+    ] = None
+    prefix_tokens: Annotated[
+        int | None, _count("The length of a prefix that every prompt shares, such as a system prompt.")
+    ] = None
+    rate: Annotated[
+        float | None,
+        Option(
+            metavar="R", help="The mean number of requests per second, arriving at random (Poisson) times."
+        ),
+    ] = None
     concurrency: Annotated[
         int | None,
         _count(
-            "Clients that each send a request when their last ends.", "--concurrency", "--max-concurrency"
+            "The number of clients. Each sends its next request as soon as the previous one finishes.",
+            "--concurrency",
+            "--max-concurrency",
         ),
     ] = None
     requests: Annotated[
-        int | None, _count("How many in all. Alone, they come at once.", "--requests", "--num-prompts")
+        int | None,
+        _count(
+            "The total number of requests. Without --rate or --concurrency, they all arrive at once.",
+            "--requests",
+            "--num-prompts",
+        ),
     ] = None
     requests_file: Annotated[
         Path | None,
         Option(
             metavar="FILE",
-            help="A CSV of arrival_s, input_tokens and output_tokens, or Azure's or Mooncake's trace.",
+            help="Replay the requests in a file: a CSV with the columns arrival_s, input_tokens and "
+            "output_tokens, or an Azure or Mooncake trace.",
         ),
     ] = None
-    seed: Annotated[int | None, _count("Of the random lengths and arrivals. Default: 0.")] = None
+    seed: Annotated[
+        int | None, _count("The seed for random lengths and arrival times. The default is 0.")
+    ] = None
     max_ttft: Annotated[str | None, _limit("--max-ttft", "1s", "time to first token")] = None
     max_tpot: Annotated[str | None, _limit("--max-tpot", "50ms", "time per output token")] = None
     engine: Annotated[
-        str | None, Option(metavar="NAME[@VERSION]", help="vllm (default), sglang or tensorrt-llm.")
+        str | None,
+        Option(
+            metavar="NAME[@VERSION]",
+            help="The serving engine: vllm (the default), sglang or tensorrt-llm. A version, as in "
+            "vllm@0.10, selects that release's defaults.",
+        ),
     ] = None
     dtype: options.Dtype = None
     kv_dtype: options.KvDtype = None
@@ -73,27 +107,39 @@ class Question:
     tp: options.Tp = None
     pp: options.Pp = None
     dp: Annotated[
-        int | None, options.parallel("dp", "data", "Share the requests among this many copies.")
+        int | None,
+        options.parallel("dp", "data", "Data parallelism: spread the requests over this many replicas."),
     ] = None
     ep: options.Ep = None
-    max_num_batched_tokens: Annotated[int | None, _count("The most tokens in a step.")] = None
-    max_num_seqs: Annotated[int | None, _count("The most requests that run at once.")] = None
-    block_size: Annotated[int | None, _count("Tokens in a block of the cache.")] = None
+    max_num_batched_tokens: Annotated[
+        int | None, _count("The maximum number of tokens in one engine step.")
+    ] = None
+    max_num_seqs: Annotated[int | None, _count("The maximum number of requests that run at once.")] = None
+    block_size: Annotated[int | None, _count("The number of tokens in a block of the KV cache.")] = None
     max_model_len: Annotated[
-        int | None, _count("The most tokens of a request. Default: the load's longest.")
+        int | None,
+        _count(
+            "The maximum length of a request, prompt and output together. The default is the longest in "
+            "the load."
+        ),
     ] = None
     gpu_memory_utilization: Annotated[
-        float | None, Option(metavar="0.9", help="The share of a device's memory that the engine takes.")
+        float | None, Option(metavar="0.9", help="The fraction of each GPU's memory that the engine may use.")
     ] = None
-    num_gpu_blocks_override: Annotated[int | None, _count("Give the cache this many blocks.")] = None
+    num_gpu_blocks_override: Annotated[
+        int | None, _count("Set the size of the KV cache to this many blocks.")
+    ] = None
     enable_prefix_caching: Annotated[
-        bool | None, _switch("enable-prefix-caching", "Reuse the cache of a prompt's start.")
+        bool | None,
+        _switch("enable-prefix-caching", "Whether requests reuse the KV cache of a shared prefix."),
     ] = None
     enable_chunked_prefill: Annotated[
-        bool | None, _switch("enable-chunked-prefill", "Read a long prompt over several steps.")
+        bool | None,
+        _switch("enable-chunked-prefill", "Whether a long prompt is processed over several steps."),
     ] = None
     async_scheduling: Annotated[
-        bool | None, _switch("async-scheduling", "Plan a step while the one before it runs.")
+        bool | None,
+        _switch("async-scheduling", "Whether the next step is scheduled while the current one runs."),
     ] = None
 
     def given(self) -> dict[str, Any]:
@@ -106,15 +152,25 @@ def serving(
     *,
     on: Annotated[
         str | None,
-        Option(metavar="TARGET", help="A GPU (h100-sxm), several (4xl4) or a cluster file (.toml)."),
+        Option(
+            metavar="TARGET",
+            help="The server's hardware: a GPU (h100-sxm), several (4xl4), or a cluster file (.toml).",
+        ),
     ] = None,
     question: Question,
     must_fit: MustFit = False,
     allow_inaccurate: AllowInaccurate = False,
     report: Report = None,
+    details: options.Details = False,
     as_json: options.Json = False,
 ) -> None:
-    """Predict what a load of requests does to a language model's server."""
+    """Predict how an LLM server performs under a load.
+
+    It simulates continuous batching and the paged KV cache, and gives the time to first token, the time per
+    output token and the throughput. Describe the load with --input-tokens, --output-tokens and one of
+    --rate, --concurrency or --requests, or replay a trace with --requests-file. The engine's settings have
+    vLLM's names.
+    """
     if not on:
         raise InputError("name the server's GPUs, as in --on 4xh100-sxm")
 
@@ -128,7 +184,7 @@ def serving(
         fail_on(unfit([str(error)] if must_fit else ()))
         raise
     write_report(report, result)
-    print_result(result, as_json)
+    print_result(result, as_json, details=details)
     fail_on(result.misses)
     if result.inaccurate and not allow_inaccurate:
         limits = {"--max-ttft": question.max_ttft, "--max-tpot": question.max_tpot}
@@ -140,18 +196,33 @@ def recommend(
     *,
     on: Annotated[
         list[str] | None,
-        Option(metavar="TARGET", help="A kind of GPU, several (16xl4) or a cluster file. Repeatable."),
+        Option(
+            metavar="TARGET",
+            help="A kind of GPU to consider (l4), a kind with the most that you can use (16xl4), or a "
+            "cluster file. Can be repeated.",
+        ),
     ] = None,
     price: Annotated[
-        list[str] | None, Option(metavar="KIND=N", help="Your price for one device and hour. Repeatable.")
+        list[str] | None,
+        Option(
+            metavar="KIND=N",
+            help="Your price per device-hour, as in h100-sxm=2.5. With prices, the cheapest choice comes "
+            "first. Can be repeated.",
+        ),
     ] = None,
     question: Question,
-    must_fit: Annotated[bool, Option(help="Changes nothing, since every choice fits.")] = False,
+    must_fit: Annotated[bool, Option(help="This has no effect here, since every choice fits.")] = False,
     workers: options.Workers = None,
     scheduler: options.Scheduler = None,
+    details: options.Details = False,
     as_json: options.Json = False,
 ) -> None:
-    """Find the fewest or cheapest GPUs that carry a load. A flag that you give is fixed."""
+    """Find the fewest or cheapest GPUs that serve a load.
+
+    It searches the number of GPUs, the parallel layout and the engine's settings, and prints the command
+    that launches the best choice. Any of these that you set with a flag is kept fixed. It exits with 1 if
+    no choice meets the limits.
+    """
     if not on:
         raise InputError("name the kinds of GPU to choose from, as in --on h100-sxm --on l40s")
     prices = options.assignments("--price", price, float, "h100-sxm=2.5")
@@ -159,5 +230,5 @@ def recommend(
     from forerun.api.recommending import recommend
 
     result = recommend(model, on, price=prices, workers=workers, scheduler=scheduler, **question.given())
-    print_result(result, as_json)
-    fail_on([] if result.choices else ["no choice carries this load within the limits"])
+    print_result(result, as_json, details=details)
+    fail_on([] if result.choices else ["none of these devices can serve this load within the limits"])

@@ -16,7 +16,7 @@ from forerun.overwriting import write_output
 
 
 def _parallel(flag: str, kind: str) -> Option:
-    help = f"For hf: models: the {kind}-parallel sizes to try. Repeatable."
+    help = f"The {kind}-parallel sizes to try for an hf: model. Can be repeated."
     return Option(*options.parallel(flag, kind, help).flags, metavar="N,N", help=help)
 
 
@@ -25,10 +25,11 @@ class Axes(options.Binding):
     """As on other commands, but a dimension, the type or a parallel size can have several values."""
 
     dim: Annotated[
-        list[str] | None, Option(metavar="NAME=1,2,4", help="The values of a symbolic dimension. Repeatable.")
+        list[str] | None,
+        Option(metavar="NAME=1,2,4", help="The values to try for a symbolic dimension. Can be repeated."),
     ] = None
     dtype: Annotated[
-        list[str] | None, Option(metavar="TYPE,TYPE", help="For hf: models: the types to try. Repeatable.")
+        list[str] | None, Option(metavar="TYPE,TYPE", help="The data types to try. Can be repeated.")
     ] = None  # type: ignore[assignment]
     tp: Annotated[list[str] | None, _parallel("tp", "tensor")] = None  # type: ignore[assignment]
     pp: Annotated[list[str] | None, _parallel("pp", "pipeline")] = None  # type: ignore[assignment]
@@ -37,7 +38,9 @@ class Axes(options.Binding):
 
     def arguments(self) -> dict[str, Any]:
         if thousands := re.search(r"\d+,0\d\d\b", " ".join(self.dim or ())):
-            raise InputError(f'the comma in "{thousands[0]}" would part two values; write 1024, not 1,024')
+            raise InputError(
+                f'the comma in "{thousands[0]}" would separate two values; write 1024, not 1,024'
+            )
         return {
             **replace(self, dim=None).options(),
             "dims": options.assignments("--dim", self.dim, _sizes, "batch=1,2,4"),
@@ -49,7 +52,8 @@ class Axes(options.Binding):
 @dataclass(frozen=True)
 class Pricing(options.Pricing):
     threads: Annotated[
-        list[str] | None, Option(metavar="N,N", help="Threads for each op on this machine. Repeatable.")
+        list[str] | None,
+        Option(metavar="N,N", help="The thread counts to try for ops on this machine. Can be repeated."),
     ] = None  # type: ignore[assignment]
 
     def options(self) -> dict[str, Any]:
@@ -78,7 +82,8 @@ def sweep(
         list[str] | None,
         Option(
             metavar="TARGET",
-            help="local (the default), a device, several (4xl4) or a cluster file. Repeatable.",
+            help="The hardware to try: a device, several (4xl4), or a cluster file. The default is "
+            "local, this machine. Can be repeated.",
         ),
     ] = None,
     axes: Axes,
@@ -87,12 +92,19 @@ def sweep(
     workers: options.Workers = None,
     scheduler: options.Scheduler = None,
     output: Annotated[
-        Path | None, Option("-o", "--output", metavar="TABLE", help="Save the rows, as .csv or .json.")
+        Path | None,
+        Option("-o", "--output", metavar="TABLE", help="Save all the rows to a .csv or .json file."),
     ] = None,
     report: Report = None,
+    details: options.Details = False,
     as_json: options.Json = False,
 ) -> None:
-    """Predict every combination of devices, dimensions, types and layouts, and mark the best trade-offs."""
+    """Predict a model over a grid of devices, sizes and data types.
+
+    Every combination of the values that you list is predicted, and the best trade-offs between latency,
+    throughput and memory are marked. For example: forerun sweep model.onnx --on l4 --on h100-sxm --dim
+    batch=1,8,64
+    """
     from rich.console import Console
 
     from forerun.api.sweeping import sweep
@@ -116,5 +128,5 @@ def sweep(
         is_csv = output.suffix.lower() == ".csv"
         write_output(output, sweep_csv(result) if is_csv else json.dumps(result.to_dict()) + "\n")
     write_report(report, result)
-    print_result(result, as_json)
+    print_result(result, as_json, details=details)
     fail_on(unfit(fit_faults(result) if must_fit else ()))

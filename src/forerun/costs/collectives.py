@@ -74,7 +74,8 @@ def collective_ns(work: Collective, device: Device, tiers: Sequence[Tier], libra
     span = work.ranks * work.stride
     if not (outer := next((tier for tier in tiers if tier.size >= span), None)):
         raise InputError(
-            f"{work.ranks} devices exchange data, but no [[link]] or [[tier]] gives that a bandwidth"
+            f"{work.ranks} devices exchange data, but no [[link]] or [[tier]] gives the bandwidth between "
+            "them"
         )
     local = min(max(tiers[0].size // work.stride, 1), work.ranks)
     is_whole = local == work.ranks

@@ -159,7 +159,7 @@ def _key_by_device(keys: tuple[str, ...], cluster: Cluster) -> list[str | None]:
         anagrams = [label for label in labels if sorted(label.casefold()) == sorted(key.casefold())]
         if near := anagrams or get_close_matches(key, labels, n=1, cutoff=0.8):
             logging.getLogger("forerun").warning(
-                'a time is given for "%s", which no device is; is it "%s"?', key, near[0]
+                'a time is given for "%s", but no device has that name; did you mean "%s"?', key, near[0]
             )
     return chosen
 

@@ -151,7 +151,9 @@ class ProfileCosts(MeasuredCosts):
         self._profile = profile
         self.caveat = f"times were measured with {profile.conditions} on {profile.conditions.processor}"
         if profile.peak_bytes is not None:
-            self.caveat += f"; memory is simulated, and peaked at {format_bytes(profile.peak_bytes)} then"
+            self.caveat += (
+                f"; memory is simulated, and its measured peak was {format_bytes(profile.peak_bytes)}"
+            )
 
     def relative_range(self, times: Sequence[tuple[Op, Device, int]]) -> tuple[float, float] | None:
         """The measurement's, which says nothing of guesses."""

@@ -68,7 +68,7 @@ def whole_ns(amount: int, per_second: float) -> int:
 
 class Roofline(CostModel):
     name = "roofline"
-    caveat = "times assume peak rates, which real kernels miss, and leave out what fusion saves"
+    caveat = "times assume peak rates, which real kernels do not reach, and ignore fusion"
     _tf32: tuple[type[Work], ...] = ()
 
     def __init__(self, advice: str = "", tf32: tuple[type[Work], ...] = ()) -> None:
@@ -96,7 +96,7 @@ class Roofline(CostModel):
 
     def warnings(self, op: Op, device: Device) -> list[str]:
         return [
-            f"{device.name} has no {rate_type(work.dtype)} rate, so its {used} rate stands in as a guess"
+            f"{device.name} has no {rate_type(work.dtype)} rate, so its {used} rate is used as a guess"
             + ("; float16 would suit it" if work.dtype == "bfloat16" and "float16" in device.flops else "")
             for work in pieces(op.work)
             if isinstance(work, Matrix)

@@ -70,7 +70,9 @@ class AnalyticalCostEstimator(CostEstimator):
         self._priorities = priorities
         self._policy = policy_named(policy) if policy else "priority" if priorities else None
         if priorities and self._policy != "priority":
-            raise InputError(f'priorities serve the policy "priority", and "{policy}" does not use them')
+            raise InputError(
+                f'priorities apply only to the policy "priority", and "{policy}" does not use them'
+            )
         self._priced: Priced | None = None
 
     @checked
@@ -155,7 +157,7 @@ def with_usual_layout(prediction: Prediction, workload: Workload, cluster: Clust
         return prediction
     with suppress(InputError):
         mesh = usual_mesh(workload, Fleet.of(cluster))
-        note = f"the usual layout shares out each layer; add {mesh.flags} to predict it"
+        note = f"tensor parallelism is more usual on these devices; add {mesh.flags} to predict it"
         return replace(prediction, notes=[*prediction.notes, note]) if mesh.tp > 1 else prediction
     return prediction
 

@@ -66,10 +66,10 @@ class Calibrated(CostSource):
         if gpu := self.calibration.gpu:
             if (device.like == short_name(gpu) and is_as_listed(device)) if device.like else kind == "gpu":
                 return None
-            return f"is a calibration of {gpu}, and {device.name} is none; {how_to_name(gpu)}"
+            return f"is a calibration of {gpu}, which {device.name} is not; {how_to_name(gpu)}"
         if kind in ("cpu", "") or (device.calibration and kind not in ("gpu", "tpu")):
             return None
-        return f"is a calibration of a CPU, and {device.name} is none"
+        return f"is a calibration of a CPU, which {device.name} is not"
 
     def without_probes(self) -> CostSource:
         return replace(self, probe=False)

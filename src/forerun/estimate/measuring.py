@@ -24,6 +24,7 @@ from forerun.hardware.cluster import Cluster, Device
 from forerun.hardware.local import LOCAL, core_count, processor_name
 from forerun.hardware.resources import disturbance
 from forerun.hardware.targets import Target, load_cluster
+from forerun.notes import StandingNote
 from forerun.passes.converting import main_float_type
 from forerun.passes.driver import bind, run_passes, with_observed
 from forerun.passes.profiled import as_one_kernel, with_times
@@ -210,15 +211,17 @@ class MeasuringCostEstimator(CostEstimator):
         if self._setup.threads > core_count():
             doubts.append(f"{self._setup.threads} threads had to share {core_count()} cores")
         if self._device.like != LOCAL:
-            doubts.append(f'measured on this machine, which is taken to be "{self._device.name}"')
+            doubts.append(f'this was measured on this machine, which is assumed to be "{self._device.name}"')
         made_up = self._inputs.keys() - {name.removesuffix(":0") for name in self._given} - self._given.keys()
         if made_up and (open_parts := [*seen.branches, *seen.trips, *seen.shapes]):
             doubts.append(
                 f'the work depends on the data (at "{open_parts[0]}"), and {some_of(sorted(made_up), 3)} '
-                "had made-up values; give real ones with --inputs"
+                "had generated values; give real ones with --inputs"
             )
         if times.unplaced > _MOST_UNPLACED:
-            doubts.append(f"{times.unplaced:.0%} of the time matches no node, and is spread over the rest")
+            doubts.append(
+                f"{times.unplaced:.0%} of the time matches no node, so it is spread over the others"
+            )
         return doubts
 
 
@@ -266,17 +269,18 @@ def _notes(profile: Profile, runs: _Runs, times: NodeTimes) -> list[str]:
         notes.append(f"throughput {count * 1e9 / runs.timing.wall_ns:,.1f} runs a second")
     if runs.kernels:
         added = f"the ops added up to {format_time(times.profiled_ns)} ({gap:+.0%})"
-        notes.append(f"under the profiler {added}; their times are scaled to the latency")
+        notes.append(StandingNote(f"under the profiler {added}; their times are scaled to the latency"))
     else:
         notes.append(
-            "this provider gives no times of ops; the latency includes copying the inputs and outputs"
+            "this provider does not time individual ops; the latency includes copying the inputs and outputs"
         )
     if (
         runs.loading_bytes
         and (more := (runs.timing.loading_bytes or 0) - runs.loading_bytes) > _NOTABLE_BYTES
     ):
         notes.append(
-            f"with the default allocator loading took {format_bytes(more)} more, which varies by run"
+            f"with the default allocator, loading took {format_bytes(more)} more memory, which varies from "
+            "run to run"
         )
     if runs.live_bytes is None:
         notes.append("memory is simulated: it is measured only on a CPU under Linux, or by torch on a GPU")

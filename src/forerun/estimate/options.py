@@ -88,7 +88,7 @@ class Options:
         except InputError as error:
             if self.of_plan:
                 raise InputError(
-                    f"the plan's costs cannot be had ({error}); choose others with --costs"
+                    f"the plan's costs are not available ({error}); choose others with --costs"
                 ) from None
             raise
         pricing = pricing._replace(sources=pricing.sources[: len(cluster.devices)])
@@ -126,7 +126,9 @@ def target_of(workload: Workload, cluster: Cluster | None, options: Options) -> 
     elif isinstance(workload, PlannedWorkload) and cluster:
         placer, used = Placer(cluster), filter(None, workload.graph.device_names)
         if lacking := [name for name in used if name in workload.cluster.names and not placer.matching(name)]:
-            raise InputError(f"the plan is for {some_of(lacking)}, which --on lacks; leave --on out")
+            raise InputError(
+                f"the plan is for {some_of(lacking)}, which --on does not include; leave --on out"
+            )
     cluster = cluster or load_cluster(threads=options.threads)
     if options.threads and all(device.kind in ("gpu", "tpu") for device in cluster.devices):
         logging.getLogger("forerun").warning("--threads is for CPUs, and changes nothing here")

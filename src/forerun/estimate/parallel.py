@@ -78,9 +78,12 @@ def layout_notes(workload: Workload, cluster: Cluster) -> Iterator[str]:
         if idle := fleet.size - mesh.devices:
             yield f"the layout leaves {idle} of the {fleet.size} devices idle"
         if (batch := workload.bindings.dims.get("batch", 1)) % mesh.dp:
-            yield f"--dp {mesh.dp} does not divide the batch of {batch}; the copy shown has the largest share"
+            yield (
+                f"--dp {mesh.dp} does not divide the batch of {batch}; the replica shown has the largest "
+                "share"
+            )
         if max(mesh.tp, mesh.ep) > fleet.server:
-            yield "collectives cross servers, where real networks are often several times slower than this"
+            yield "collectives cross servers, and real networks are often several times slower than predicted"
         elif mesh.devices > fleet.server and fleet.server % mesh.tp and mesh.tp % fleet.server:
             yield f"some groups of --tp {mesh.tp} span two servers, and would be slower than the one shown"
 

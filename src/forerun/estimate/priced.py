@@ -188,7 +188,7 @@ class Priced:
         if self.model.caveat and is_priced:
             notes.append(self.model.caveat)
             if any(device.slots > 1 for device in devices):
-                notes.append("each slot of a device is taken to have the full rates to itself")
+                notes.append("each slot of a device is assumed to run at the device's full rates")
         notes += outcome.notes
         working = np.count_nonzero(np.bincount(timeline.run.placement))
         if 1 == working < len(devices):
@@ -197,7 +197,8 @@ class Priced:
             )
         if working < len(devices) and any(d.memory for d in devices) and max(outcome.excess_bytes) > 0:
             notes.append(
-                "it does not fit, and some devices are idle; `forerun optimize` looks for a split that does"
+                "the model does not fit while some devices are idle; `forerun optimize` looks for a split "
+                "that fits"
             )
         return Prediction(
             model=self.workload.name,

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 GRAPPLER_COSTS = ("grappler", "grappler-2018")
 _OWN = ("auto", "calibrated", "gpu", "roofline")
-_UNCALIBRATED = "Memory leaves out kernels' scratch. `{}` fits both to this machine in a minute"
+_UNCALIBRATED = "Memory leaves out kernel workspace. Run `{}` (about a minute) to improve both"
 _RESULT = re.compile(rb'\W*schema"\s*:\s*\d+\s*,\s*"model"')
 _PROFILE = re.compile(rb'"format"\s*:\s*"forerun-profile"')
 
@@ -64,7 +64,7 @@ def choose_pricing(
         return _Choice(workload, cluster, probe).best(insist=name == "calibrated" or probe)
     if source := _named(name):
         if probe:
-            raise InputError(f"--probe adds to a calibration, so it cannot go with --costs {name}")
+            raise InputError(f"--probe adds to a calibration, so it cannot be used with --costs {name}")
         return Pricing.of(source, cluster)
     path = user_path(costs)
     if name and not path.suffix and not path.exists():
@@ -78,7 +78,9 @@ def choose_pricing(
 
         return Pricing.of(Profiled(read_profile(path), path.name), cluster)
     if _RESULT.match(start):
-        raise InputError(f"{path} is a saved --json; for --costs, save a profile with `forerun measure -o`")
+        raise InputError(
+            f"{path} is saved --json output; for --costs, save a profile with `forerun measure -o`"
+        )
     return _Choice(workload, cluster, probe).from_file(path)
 
 
@@ -123,7 +125,7 @@ class _Choice:
         advice = ""
         if self._runtime and any(device.like == LOCAL and not source for device, source in pairs):
             advice = _UNCALIBRATED.format(calibrate_command(self._runtime))
-            advice = f"No calibration holds for {self._changed_by}" if self._changed_by else advice
+            advice = f"A calibration cannot be used with {self._changed_by}" if self._changed_by else advice
         gpu, roofline = FromRates(fitted=True), FromRates(advice=advice)
         return Pricing([source or (gpu if GpuCosts.serves(device) else roofline) for device, source in pairs])
 
@@ -168,7 +170,10 @@ class _Choice:
         if not self._runtime:
             return f"no runtime that can be calibrated runs {self._workload.name}"
         if self._changed_by:
-            return f"a calibration holds for a model as its file has it, and not for {self._changed_by}"
+            return (
+                "a calibration applies to a model as it is stored, so it cannot be used with "
+                f"{self._changed_by}"
+            )
         if any(device.like == LOCAL for device in devices):
             return f"this machine is not calibrated yet; run `{calibrate_command(self._runtime)}`"
         return f"{devices[0].name} has no calibration; name one with --costs FILE, or in a cluster file"

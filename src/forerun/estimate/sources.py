@@ -73,7 +73,8 @@ class FromRates(CostSource):
             passes.insert(0, partial(multiply_as_able, device=gpu or cluster.devices[0]))
         if workload.bindings.engine and engine.tunes and all(each.kind != "gpu" for each in cluster.devices):
             warning = (
-                f"{engine.name} runs on NVIDIA's GPUs alone, so only its fusion is taken; name one with --on"
+                f"{engine.name} runs only on NVIDIA GPUs, so only its fusion is modelled here; name a GPU "
+                "with --on"
             )
             passes.append(lambda workload: workload.with_warnings(warning))
         if gpu and engine.on_gpu:

@@ -71,7 +71,7 @@ def open_inputs(inputs: Sequence[str], first_shape: object, flags: Iterable[str]
 
 
 def open_feed(tensor: str, shape: Shape | None) -> InputError:
-    return InputError(f'the shape of fed tensor "{tensor}" is open; add {shape_flag(tensor, shape)}')
+    return InputError(f'the shape of fed tensor "{tensor}" is not known; add {shape_flag(tensor, shape)}')
 
 
 def taken_as(dimension: str, size: int) -> str:
@@ -83,7 +83,7 @@ def batch_changed(fixed: int, batch: int) -> str:
 
 
 def counted_as_one(inputs: Iterable[str]) -> str:
-    return f"the size of input {some_of(inputs)} is not known, and counts as 1 where open"
+    return f"the size of input {some_of(inputs)} is not known, so its unknown dimensions count as 1"
 
 
 def open_sizes(tensors: Sequence[tuple[str, Shape | None, str]]) -> Iterator[str]:

@@ -21,7 +21,7 @@ _BY_CLASS = {"ModelProto": "onnx", "ExportedProgram": "torch.live"} | dict.fromk
 _REMEDIES = {
     **dict.fromkeys(
         (".pt", ".pth", ".bin", ".ckpt", ".safetensors"),
-        f"For a transformers model, give hf:ORG/NAME; for another module of PyTorch's, {HOW_TO_EXPORT}",
+        f"For a transformers model, give hf:ORG/NAME; for any other PyTorch module, {HOW_TO_EXPORT}",
     ),
     **dict.fromkeys((".h5", ".hdf5"), 'Load it in Keras, and save it with model.save("model.keras")'),
 }
@@ -35,7 +35,7 @@ def open_model(source: object, example_inputs: object = None, *, to_train: bool 
 
         return read_module(source, example_inputs, to_train=to_train)
     if example_inputs is not None:
-        raise InputError("example_inputs are for a torch.nn.Module alone")
+        raise InputError("example_inputs are only for a torch.nn.Module")
     if isinstance(source, Model):
         return source
     if isinstance(source, str) and source.strip().lower().startswith("hf:"):

@@ -87,7 +87,7 @@ def _parse(text: str) -> tuple[_Term, tuple[str, ...]]:
         symbols: list[str] = []
         return _term(ast.parse(text, mode="eval").body, symbols), tuple(dict.fromkeys(symbols))
     except (SyntaxError, ValueError, KeyError, OverflowError, RecursionError, MemoryError):
-        raise InputError(f"the size {text[:80]!r} is not arithmetic that forerun reads") from None
+        raise InputError(f"the size {text[:80]!r} is not an expression that forerun can evaluate") from None
 
 
 def _value(term: _Term, values: Mapping[str, int]) -> Any:

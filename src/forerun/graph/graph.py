@@ -254,7 +254,7 @@ class Graph:
                 raise InputError(f"its graph has {len(self):,} nodes, but {len(column):,} {name}")
         counts, edges = np.diff(self.input_start), len(self.input_node)
         if len(counts) != len(self) or (counts < 0).any() or {counts.sum(), len(self.input_port)} != {edges}:
-            raise InputError("the edges of its graph are not shared out among its nodes")
+            raise InputError("the edges of its graph do not match its nodes")
         for what, indices, count in (
             ("has an op", self.op_index, len(self.ops)),
             ("asks for a device", self.device_index, len(self.device_names)),

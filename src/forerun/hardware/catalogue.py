@@ -106,7 +106,7 @@ def entry(name: str) -> Entry:
 
 def _way_on(name: str) -> str:
     if "," in name:
-        return "sweep takes an --on for each target, and unlike devices together need a cluster file"
+        return "sweep takes one --on for each target, and a mix of different devices needs a cluster file"
     words = set(name.split("-"))
     # "h100" is two cards whose speeds differ by a third, so choosing one would be a silent guess.
     if variants := [known for known in entries() if words <= set(known.split("-"))]:

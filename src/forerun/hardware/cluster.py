@@ -88,7 +88,7 @@ class Device:
     def __post_init__(self) -> None:
         owner = f'device "{self.name}"'
         if not isinstance(self.flops, Mapping):
-            raise InputError(f'{owner}: flops goes by element type, as in {{"float32": {self.flops!r}}}')
+            raise InputError(f'{owner}: flops is given by data type, as in {{"float32": {self.flops!r}}}')
         _check_fields(self, owner, "memory", "reserved", "launch_ns")
         object.__setattr__(self, "kind", self.kind.strip().lower())
         object.__setattr__(self, "flops", by_rate_type(self.flops))

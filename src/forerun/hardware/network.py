@@ -70,7 +70,7 @@ class Fleet(NamedTuple):
         first, *others = cluster.devices
         if unlike := next((each for each in others if replace(each, name=first.name) != first), None):
             raise InputError(
-                f"a parallel layout needs devices that are alike, and {unlike.name} is not {first.name}"
+                f"a parallel layout needs identical devices, but {unlike.name} differs from {first.name}"
             )
         stem = first.name.rpartition(":")[0] if others else first.name
         return cls(replace(first, name=stem or first.name), len(cluster.devices), tiers_of(cluster))

@@ -54,7 +54,7 @@ class Placer:
             if not shared.any():
                 names = some_of(graph.names[node] for node in members)
                 raise InputError(
-                    f'no one device suits all of group "{group}" ({names}): their pins or times conflict'
+                    f'no single device suits all of group "{group}" ({names}): their pins or times conflict'
                 )
         return allowed
 

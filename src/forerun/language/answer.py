@@ -10,6 +10,7 @@ from forerun.collector import collector_paused
 from forerun.errors import InputError
 from forerun.formats.hf import HfModel
 from forerun.graph.workload import Bindings, Workload
+from forerun.notes import StandingNote
 from forerun.passes.driver import bind, is_as_written
 from forerun.results.language import LanguageAnswer, MemorySplit
 from forerun.results.outcome import Outcome
@@ -42,8 +43,8 @@ def largest_fitting(excess: Callable[[int], int], known: Mapping[int, int], most
 
 _MOST_SIZE = 2**24
 _PIPELINE = (
-    "the layers are split into a pipeline, which is not tensor parallelism: a batch visits the devices in "
-    "turn, so they add memory, and add speed only with several batches in flight"
+    "the layers are split into a pipeline, so the devices add memory, but add speed only with several "
+    "batches in flight"
 )
 
 Simulate = Callable[[Workload, bool], Outcome]
@@ -57,7 +58,7 @@ def with_language_answer(
     outcome = outcome_of(prediction)
     stages = _stages(outcome) if is_split or (workload.bindings.pp or 1) > 1 else {}
     if len(stages) > 1 and is_split:
-        starts = "; ".join(f"{device} from {first}" for device, (first, _) in stages.items())
+        starts = StandingNote("; ".join(f"{name} starts at {first}" for name, (first, _) in stages.items()))
         prediction = replace(prediction, notes=[_PIPELINE, starts, *prediction.notes])
     if workload.bindings.feeds or workload.bindings.fetches:
         return prediction
@@ -125,7 +126,7 @@ class _Answers:
 
     def _at(self, bindings: Bindings, *, for_speed: bool) -> Outcome:
         if not self._has_other_sizes or not self._model.is_traced(bindings):
-            raise InputError("this size needs a new trace, which an answer on the side is not worth")
+            raise InputError("this size would need a new trace, which is skipped for a secondary figure")
         return self._run(bind(self._model, bindings), for_speed)
 
     @cached_property

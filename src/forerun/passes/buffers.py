@@ -12,6 +12,7 @@ from forerun.graph.tensor import IMMEDIATE_BYTES, TensorSpec
 from forerun.graph.work import Given
 from forerun.graph.workload import Workload
 from forerun.hardware.cluster import Cluster, Device
+from forerun.notes import StandingNote
 from forerun.passes.editor import Editor, edited
 from forerun.passes.folding import fold_joints
 from forerun.schedule.program import lower
@@ -20,6 +21,8 @@ from forerun.schedule.timeline import Timeline
 from forerun.units import format_bytes
 
 ScratchRule = Callable[[Op], int]
+
+_NOTABLE_BYTES = 2**20
 
 
 def add_scratch(workload: Workload, scratch_bytes: ScratchRule) -> Workload:
@@ -49,7 +52,11 @@ def hold_idle_weights(workload: Workload) -> Workload:
     size = sum(graph.op_at(node).stored_bytes for node in idle)
     if size <= IMMEDIATE_BYTES:
         return workload
-    note = f"{format_bytes(size)} of weights are loaded but not read by this run; they count in memory"
+    note = (
+        f"{format_bytes(size)} of weights are loaded but not read by this run; they still count towards "
+        "memory"
+    )
+    note = note if size >= _NOTABLE_BYTES else StandingNote(note)
     return replace(edited(workload, _hold, lambda op: None, idle), notes=(*workload.notes, note))
 
 

@@ -66,7 +66,7 @@ def convert_floats(workload: Workload, dtype: str) -> Workload:
         is_idle_cast = _is_cast(op) and not _is_cast(new)
         return replace(new, work=View()) if is_idle_cast else new
 
-    note = f"predicted as if its {old} tensors had been converted to {dtype}"
+    note = f"the model is predicted as if its {old} tensors had been converted to {dtype}"
     return replace(
         workload, graph=graph.with_ops(list(map(converted, graph.ops))), notes=(*workload.notes, note)
     )
@@ -180,7 +180,7 @@ def autocast(workload: Workload, dtype: str, casts_once: bool) -> Workload:
     Eager PyTorch casts a tensor again for each op that reads it, and a compiler does so once.
     """
     if main_float_type(workload.graph) != "float32":
-        return workload.with_warnings("--autocast changes float32 models alone; add --dtype float32")
+        return workload.with_warnings("--autocast applies only to float32 models; add --dtype float32")
     return edited(workload, _autocast, _Casting.of, dtype, tuple(workload.gradients.values()), casts_once)
 
 

@@ -8,6 +8,7 @@ from forerun.graph.builder import graph_of
 from forerun.graph.engine import Pass
 from forerun.graph.graph import Graph
 from forerun.graph.workload import Bindings, Model, Workload
+from forerun.passes.engines import version_warning
 from forerun.passes.loading import changes_the_model, load_passes, plain_bindings
 
 
@@ -33,6 +34,8 @@ def bind(model: Model, bindings: Bindings) -> Workload:
     # The user's feeds and fetches name tensors of the rewritten graph, which is then the model as written.
     whole = model.bind(replace(bindings, feeds=(), fetches=()) if model.is_architecture else bindings)
     whole = run_passes(whole, load_passes(whole))
+    if warning := version_warning(bindings.engine or ""):
+        whole = whole.with_warnings(warning)
     return replace(
         whole,
         feeds=tuple(dict.fromkeys((*whole.feeds, *bindings.feeds))),

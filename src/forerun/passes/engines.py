@@ -21,6 +21,13 @@ UNFUSED = "unfused"
 """How 0.1.0 took ONNX and TensorFlow models to run, and so the engine of what it saved."""
 SERVERS = ("vllm", "sglang", "tensorrt-llm")
 _NEWEST: Version = (10**6,)
+# The oldest and the newest release whose defaults are known. Other engines have one set for all releases.
+_KNOWN_RELEASES = {
+    "eager": ("1.0", "2.16"),
+    "onnxruntime": ("1.0", "1.32"),
+    "tensorflow": ("1.0", "2.22"),
+    "vllm": ("0.6", "0.36"),
+}
 _SPELLINGS = {
     **dict.fromkeys(("torch", "pytorch"), "eager"),
     **dict.fromkeys(("compile", "torchcompile", "inductor"), "compiled"),
@@ -63,7 +70,7 @@ def _eager(version: Version) -> Engine:
 def _compiled(version: Version) -> Engine:
     """Inductor leaves products and convolutions to the libraries, and writes kernels for all the rest."""
     if version < (2,):
-        raise InputError("torch.compile came with torch 2.0; for an older torch, say --engine eager@VERSION")
+        raise InputError("torch.compile came with torch 2.0; for an older torch, use --engine eager@VERSION")
     rules = FusionRules(
         ("pointwise", "move", "concatenation", "row"),
         leading=("window",),
@@ -183,6 +190,23 @@ def plain_engine(text: str) -> str:
 def version_of(engine: str) -> Version:
     version = engine.partition("@")[2]
     return tuple(map(int, version.split("."))) if version else _NEWEST
+
+
+def version_warning(engine: str) -> str | None:
+    """For a release whose own defaults are not known, which defaults stand in."""
+    name, _, version = engine.partition("@")
+    if not version:
+        return None
+    if name not in _KNOWN_RELEASES:
+        return f"forerun has one set of defaults for all releases of {name}, so @{version} changes nothing"
+    oldest, newest = _KNOWN_RELEASES[name]
+    asked, first, last = ((*version_of(f"@{each}"), 0)[:2] for each in (version, oldest, newest))
+    if first <= asked <= last:
+        return None
+    nearest = oldest if asked < first else newest
+    return (
+        f"forerun knows {name} {oldest} to {newest}, so {engine} is predicted with the defaults of {nearest}"
+    )
 
 
 @cache

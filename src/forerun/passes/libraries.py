@@ -60,10 +60,11 @@ def launch_kernels(workload: Workload, device: Device, rules: LibraryRules) -> W
     older = _Library(rules._replace(fused_grouped_heads=False), device, False)
     if rules.op_by_op and rules.fused_attention and any(map(older.stores_scores, graph.ops)):
         if not rules.fused_grouped_heads:
-            workload = workload.with_warnings(f"{_STORED_SCORES}; for a later torch, say --engine eager@2.16")
+            workload = workload.with_warnings(f"{_STORED_SCORES}; for a later torch, use --engine eager@2.16")
         elif "@" not in (workload.bindings.engine or ""):
             workload = workload.with_warnings(
-                f"{_STORED_SCORES}; this is for 2.16, so else say --engine eager@2.15"
+                f"{_STORED_SCORES}; this prediction is for 2.16, so for an earlier torch use --engine "
+                "eager@2.15"
             )
     ops = [op if op.implicit or op.unknown_shapes else library.launched(op) for op in graph.ops]
     workload = workload.with_graph(graph.with_ops(ops))

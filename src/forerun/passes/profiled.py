@@ -64,7 +64,10 @@ def with_profiled_sizes(workload: Workload, profile: Profile, file_name: str) ->
     """With the shapes, branches and trips of the measured run."""
     if not profile.nodes:
         provider = profile.conditions.provider
-        raise InputError(f"{file_name} has no times of ops, as {provider} gives none; it serves only `diff`")
+        raise InputError(
+            f"{file_name} has no op times, because {provider} does not report them; it can only be used "
+            "with `forerun diff`"
+        )
     graph = workload.cut().graph
     _refuse_another_model(profile, file_name, workload, graph, sizes=False)
     for node in graph:
@@ -104,7 +107,7 @@ def with_profiled_times(workload: Workload, profile: Profile, file_name: str, cl
     }
     warnings = _mismatches(profile, file_name, cluster)
     if strangers:
-        warnings.append(f"{file_name} has no time for {some_of(strangers, 3)}: a roofline guess stands in")
+        warnings.append(f"{file_name} has no time for {some_of(strangers, 3)}, so a roofline guess is used")
     return with_times(workload, time_ns).with_warnings(*warnings)
 
 

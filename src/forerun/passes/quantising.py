@@ -42,12 +42,12 @@ _OF_LINEAR_LAYERS = re.compile(
 def quantise_weights(workload: Workload, quantisation: Quantisation) -> Workload:
     result = edited(workload, _quantise, _kind, quantisation, tuple(workload.heads))
     if not any(op.type == "scales" for op in result.graph.ops):
-        what = "routed experts" if quantisation.experts_only else "floating-point matrices of products"
+        what = "routed experts" if quantisation.experts_only else "floating-point weight matrices"
         return workload.with_warnings(f"nothing is quantised, since the model has no {what}")
     assert quantisation.main_scheme
-    where = "routed experts have" if quantisation.experts_only else "products have"
+    where = "routed experts have" if quantisation.experts_only else "matrix multiplies have"
     spared = "embeddings, routers" + ("" if quantisation.head or not workload.heads else ", the head")
-    note = f"{where} {quantisation.main_scheme.description}; {spared} and all else stay as they are"
+    note = f"{where} {quantisation.main_scheme.description}; {spared} and everything else are not quantised"
     return replace(result, notes=(*result.notes, note))
 
 
@@ -132,8 +132,8 @@ def _report_unknown_modules(
         and not any(module_names.names(pattern, module) for module in modules)
     ]:
         editor.warnings.append(
-            f"the checkpoint's quantisation names {some_of(unknown, 2)}, which transformers calls otherwise "
-            "or does not build, so the size of the weights may be off"
+            f"the checkpoint's quantisation names {some_of(unknown, 2)}, which transformers names "
+            "differently or does not build, so the size of the weights may be wrong"
         )
 
 
@@ -224,7 +224,7 @@ def multiply_as_able(workload: Workload, device: Device) -> Workload:
 def quantise_cache(workload: Workload, dtype: str) -> Workload:
     """Keys and values are stored in this type. The state of a recurrent layer stays as it is."""
     if not workload.keys_and_values:
-        return workload.with_warnings("--kv-dtype changes nothing, since this run keeps no keys and values")
+        return workload.with_warnings("--kv-dtype changes nothing, since this run has no KV cache")
     stored = "float8e4m3fn" if dtype == "float8" else dtype
     return edited(workload, _store_cache, _shares_memory, tuple(workload.keys_and_values), stored)
 

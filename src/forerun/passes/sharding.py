@@ -79,7 +79,9 @@ def shard(workload: Workload, mesh: Mesh) -> Workload:
     result = edited(workload, _shard, _Trait.of, mesh, tuple(workload.heads))
     whole, own = (_parameters(each) for each in (workload, result))
     if (copied := own / (whole or 1) - 1 / max(mesh.tp, 1)) > _MOST_COPIED:
-        return result.with_warnings(f"about {copied:.0%} of the weights are not split, but copied")
+        return result.with_warnings(
+            f"about {copied:.0%} of the weights are replicated on each device, not split"
+        )
     return result
 
 
@@ -96,7 +98,7 @@ def _check(name: str, works: Sequence[Work], mesh: Mesh) -> None:
     if odd := next((work for work in attentions if not work.splits_by(mesh.tp)), None):
         sizes = (n for n in range(1, odd.heads + 1) if all(work.splits_by(n) for work in attentions))
         raise InputError(
-            f"{name} has {odd.heads} attention heads and {odd.kv_heads} for keys, which --tp {mesh.tp} "
+            f"{name} has {odd.heads} attention heads and {odd.kv_heads} KV heads, which --tp {mesh.tp} "
             f"does not divide; the nearest that does is --tp {nearest(sizes, mesh.tp)}"
         )
     experts = gcd(*(work.experts for work in works if isinstance(work, Experts)))

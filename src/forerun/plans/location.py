@@ -60,7 +60,7 @@ def check_plan_destination(folder: Path, inputs: Iterable[object]) -> None:
             raise InputError("it is the working folder, which cannot be replaced; name a new one")
         if strangers := sorted(set(files_in(target)) - _listed_files(target)):
             raise InputError(
-                f"it holds {some_of(strangers, 3)}, which is no part of a plan; choose another folder"
+                f"it holds {some_of(strangers, 3)}, which is not part of a plan; choose another folder"
             )
 
 

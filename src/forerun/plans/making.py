@@ -27,7 +27,7 @@ from forerun.units import format_bytes
 _MOST_REFITS = 3
 _LEAST_SHARE = 0.3  # of the time limit, which the search has however long the reading took
 _LEAST_S = 0.2
-_NO_OTHER = "the search found no plan that fits, so this is the model as it stands"
+_NO_OTHER = "the search found no plan that fits, so this is the unchanged model"
 _ONLY_IN_LINE = "; it tried only contiguous stages, and --unrestricted tries other splits too"
 _OWN_DEVICES = "the plan's own devices (optimise its model to move nodes)"
 _FEW = 8
@@ -179,7 +179,10 @@ def _notes(workload: PlannedWorkload, after: Prediction, goal: Goal) -> list[str
         said.append("there is one device, so there is nothing to place; name more with --on, as in 2xlocal")
     handovers = sum(link.transfers for link in after.links.values())
     if goal == "latency" and handovers > _FEW and model_format == "onnx":
-        said.append(f"{handovers:,} tensors change device; the call of each stage is not predicted")
+        said.append(
+            f"{handovers:,} tensors move between devices, and the overhead of calling each stage is not "
+            "predicted"
+        )
     # A search fills a device for any gain, and leaves no room for what the prediction misses.
     crowded = [
         name
@@ -188,21 +191,30 @@ def _notes(workload: PlannedWorkload, after: Prediction, goal: Goal) -> list[str
         and each.peak_bytes + each.beside_peak_bytes > _NEARLY_FULL * each.capacity_bytes
     ]
     if goal != "memory" and crowded:
-        said.append(f"little memory is left on {some_of(crowded, 4)}; a cluster file's `reserved` keeps more")
+        said.append(
+            f"little memory is left on {some_of(crowded, 4)}; to keep more free, set `reserved` in a "
+            "cluster file"
+        )
     if goal == "memory" and model_format == "onnx":
         said.append(
-            "compared with ONNX Runtime's own order, on the graph that it runs"
+            "the saving is measured against ONNX Runtime's own order, on the graph that it runs"
             if outcome_of(after).is_runtimes_own
-            else "compared with the file's order, on the graph as written; a runtime's own may do better"
+            else "the saving is measured against the order in the file; a runtime's own order may do better"
         )
     if model_format == "torch" and workload.keeps_order:
-        said.append("PyTorch runs a program as it is written: put its nodes in the plan's order to get this")
+        said.append(
+            "PyTorch runs a program in the order written, so put its nodes in the plan's order to get this "
+            "result"
+        )
     if model_format == "torch" and handovers:
-        said.append("one thread is taken to queue the ops of all devices, without waiting for any of them")
+        said.append("one thread is assumed to launch the ops of all devices, without waiting for any of them")
     if model_format == "hf":
         devices, tied = device_map(workload.graph, workload.cluster)
         if len({device == "cpu" for device in devices.values()}) > 1:
-            said.append('the plan computes on the CPU, but transformers only stores there what has "cpu"')
+            said.append(
+                "the plan computes on the CPU, but transformers only stores weights there when device_map "
+                'says "cpu"'
+            )
         said += [
             f"transformers keeps tied weights together, so device_map has {reader} beside {owner}; "
             "the figures are for a copy of that weight on each device"

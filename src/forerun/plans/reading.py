@@ -232,9 +232,7 @@ def _check_edits(document: PlanFile) -> None:
         remedy = 'set "keeps_order" to true and "policy" to "in-order"'
         raise InputError(f"the order was edited, but the plan leaves that to the runtime; {remedy}")
     if document.device_map and document.is_edited("device_map"):
-        raise InputError(
-            "the device_map was edited, but it only follows from the placement; edit that instead"
-        )
+        raise InputError("the device_map was edited, but it is derived from the placement; edit that instead")
     if document.costs_file and document.is_edited("costs"):
         raise InputError(
             f'"costs" was edited, but {document.costs_file} holds them; set "costs_file" to null'

@@ -95,8 +95,8 @@ def run_plan(
     workload = stored.workload()
     if edited := next(filter(document.is_edited, ("placement", "order")), None):
         raise InputError(
-            f"{stored.folder / PLAN_FILE}: the {edited} was edited after the stages were cut; "
-            f"`forerun optimize {stored.folder} -o NEW` cuts them anew"
+            f"{stored.folder / PLAN_FILE}: the {edited} was edited after the stages were cut; `forerun "
+            f"optimize {stored.folder} -o NEW` cuts them again"
         )
     with about(copy := stored.folder / document.original.file):
         if document.original.sha256 and sha256(copy) != document.original.sha256:
@@ -242,7 +242,7 @@ def _device_memory(
 
 def _why_not_comparable(document: PlanFile) -> list[str]:
     used = [device for device in document.devices if device.name in document.placement.values()]
-    verdict = "so the outputs are checked, but the measured figure says nothing of the predicted one"
+    verdict = "so the outputs are checked, but the measurement cannot be compared with the prediction"
     if others := [device.name for device in used if device.like != LOCAL]:
         return [f"the plan is for {some_of(others, 4)}, and ran on this machine's CPU instead, {verdict}"]
     if not is_processor(document.processor):

@@ -47,7 +47,7 @@ def write_plan(plan: Plan, folder: Path, portable: bool) -> None:
     check_plan_destination(folder, [*read, *(given.model.files() if given.model else ())])
     if not given.is_architecture and (flag := changes_the_model(given.bindings)):
         raise InputError(
-            f"a plan holds the model as its file has it, so convert that in place of giving {flag}"
+            f"a plan holds the model as it is stored, so convert the file instead of giving {flag}"
         )
     with replacing(folder) as new:
         if model_format == "tasks":  # the placed graph holds all that the given one does

@@ -6,15 +6,15 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from forerun.report.terminal import literal, shortened, table
-from forerun.report.wording import error, more_in_json, target
+from forerun.report.wording import error, note_lines, target
 from forerun.results.comparison import Comparison, Miss, peak_bytes
 from forerun.results.prediction import Prediction
 from forerun.units import format_bytes, format_time
 
-_TOP = 8
+_TOP, _TOP_IN_DETAIL = 5, 20
 
 
-def comparison_summary(comparison: Comparison) -> list[RenderableType]:
+def comparison_summary(comparison: Comparison, details: bool = False) -> list[RenderableType]:
     predicted, measured = comparison.predicted, comparison.measured
     rows = [("latency", _latency(predicted), _latency(measured), f"{comparison.error:+.1%}")]
     if measured.memory_measured:
@@ -23,11 +23,9 @@ def comparison_summary(comparison: Comparison) -> list[RenderableType]:
     return [
         literal(f"{measured.model} on {target(measured.devices)}", "bold"),
         table(("", f"predicted ({predicted.cost_model})", "measured", "error"), rows),
-        _misses("op", comparison.op_types),
-        _misses("layer", comparison.layers),
-        table(
-            (), [("note", note) for note in dict.fromkeys([*predicted.notes[:_TOP], *measured.notes[:_TOP]])]
-        ),
+        _misses("op", comparison.op_types, details),
+        _misses("layer", comparison.layers, details),
+        table((), note_lines([*predicted.notes, *measured.notes], details)),
     ]
 
 
@@ -36,7 +34,8 @@ def _latency(result: Prediction) -> str:
     return format_time(result.latency_ns) + (f" ({' to '.join(map(format_time, ends))})" if ends else "")
 
 
-def _misses(title: str, misses: Sequence[Miss]) -> Table:
+def _misses(title: str, misses: Sequence[Miss], details: bool) -> Table:
+    top = _TOP_IN_DETAIL if details else _TOP
     rows = [
         [
             shortened(miss.name),
@@ -46,8 +45,8 @@ def _misses(title: str, misses: Sequence[Miss]) -> Table:
             ("+" if miss.miss_ns > 0 else "") + format_time(miss.miss_ns),
             error(miss.predicted_ns, miss.measured_ns),
         ]
-        for miss in misses[:_TOP]
+        for miss in misses[:top]
     ]
-    if len(misses) > _TOP:
-        rows.append([more_in_json(len(misses) - _TOP)])
-    return table((title, "nodes", "predicted", "measured", "miss", "error"), rows)
+    if more := len(misses[top:]):
+        rows.append([f"and {more:,} more"])
+    return table((title, "nodes", "predicted", "measured", "difference", "error"), rows)

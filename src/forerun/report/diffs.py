@@ -24,7 +24,7 @@ FIGURES: dict[str, tuple[str, Format]] = {
 }
 _TOTAL_HEADINGS = ("", "old", "new", "change", "")
 _LAYER_HEADINGS = ("layer", "", "time", "work", "weights", "outputs")
-_TERMINAL_LAYERS, _MARKDOWN_LAYERS, _MOST_WARNINGS = 12, 30, 10
+_TERMINAL_LAYERS, _MARKDOWN_LAYERS, _MOST_WARNINGS = 8, 30, 10
 
 
 def signed(figure: Difference, write: Format) -> str:
@@ -37,12 +37,26 @@ def relative(figure: Difference) -> str:
     return f"{figure.relative:+.1%}" if abs(figure.relative) >= 0.0005 else f"{100 * figure.relative:+.1g}%"
 
 
-def diff_summary(diff: Diff) -> list[RenderableType]:
-    blocks: list[RenderableType] = [table((), [*_sides(diff, str), *_doubts(diff)])]
+def diff_summary(diff: Diff, details: bool = False) -> list[RenderableType]:
+    headline = literal(_headline(diff), "bold")
+    blocks: list[RenderableType] = [headline, table((), [*_sides(diff, str), *_doubts(diff)])]
     blocks.append(table(_TOTAL_HEADINGS, _totals(diff)))
-    if shown := diff.layers[:_TERMINAL_LAYERS]:
+    if shown := diff.layers[: None if details else _TERMINAL_LAYERS]:
         blocks.append(table(_LAYER_HEADINGS, [_layer(layer, str, 48) for layer in shown], left=(0, 1)))
     return [*blocks, literal(_counts(diff, len(shown)))]
+
+
+def _headline(diff: Diff) -> str:
+    def change(key: str) -> str:
+        figure, (label, write) = getattr(diff, key), FIGURES[key]
+        amount = (relative(figure) or signed(figure, write)).lstrip("+-")
+        return (
+            f"{label} {'rose' if figure.change > 0 else 'fell'} by {amount}"
+            if amount
+            else f"{label} is unchanged"
+        )
+
+    return f"The {change('latency_ns')}, and the {change('peak_bytes')}."
 
 
 def diff_markdown(diff: Diff, breaches: Sequence[str] = ()) -> str:
@@ -100,5 +114,5 @@ def _layer(layer: LayerDiff, name: Callable[[str], str], most: int) -> list[str]
 def _counts(diff: Diff, shown: int) -> str:
     counts = Counter(layer.status for layer in diff.layers)
     parts = [f"{counts[status]:,} {status}" for status in sorted(counts)]
-    rest = f" The {shown} largest changes are shown; the JSON has all." if shown < len(diff.layers) else ""
+    rest = f" The {shown} largest changes are shown; --json has them all." if shown < len(diff.layers) else ""
     return f"Layers: {', '.join([*parts, f'{diff.unchanged_layers:,} unchanged'])}.{rest}"

@@ -18,6 +18,7 @@ _ENGINES = {
     "sglang": "SGLang",
     "tensorrt-llm": "TensorRT-LLM",
 }
+_LENGTHS = {"context": "context length", "seq": "sequence length"}
 
 
 class Figure(NamedTuple):
@@ -41,7 +42,8 @@ def setting(prediction: Prediction) -> str:
     """How the model is taken to run. Empty for a graph that was built, or whose times are given."""
     parts = []
     if answer := prediction.language_model:
-        parts += [f"{answer.mode} in {answer.dtype}", *(f"{name} {n:,}" for name, n in answer.dims.items())]
+        sizes = {name: n for name, n in answer.dims.items() if (answer.mode, name, n) != ("decode", "seq", 1)}
+        parts += [f"{answer.mode} in {answer.dtype}", *(f"{name} {n:,}" for name, n in sizes.items())]
     if engine := answer.engine if answer else prediction.engine:
         parts.append(as_run_by(engine))
     if prediction.tf32:
@@ -54,23 +56,21 @@ def speeds(answer: LanguageAnswer) -> Iterator[Figure]:
         prompt = ""
         if answer.mode == "decode" and not answer.has_encoder:
             doubt = "" if answer.prompt_fits else ", which does not fit in one pass"
-            prompts = (
-                f"{answer.dims['batch']:,} prompts at once, each" if answer.dims["batch"] > 1 else "a prompt"
-            )
-            prompt = f"after {prompts} as long as the context{doubt}"
+            batch, context = answer.dims["batch"], answer.dims.get("context", 0)
+            prompts = f"a batch of {batch:,} prompts" if batch > 1 else "a prompt"
+            prompt = f"for {prompts} of {context:,} tokens{doubt}"
         yield Figure("first token", format_time(answer.time_to_first_token_ns), prompt)
     if answer.prompt_tokens_per_second is not None:
-        yield Figure("prompt", per_second(answer.prompt_tokens_per_second), "tokens read a second")
+        yield Figure("prefill", per_second(answer.prompt_tokens_per_second), "prompt tokens/s")
     if answer.tokens_per_second is None:
-        yield Figure("speed", per_second(answer.samples_per_second), "samples a second")
+        yield Figure("throughput", per_second(answer.samples_per_second), "samples/s")
     elif answer.time_to_first_token_ns is None and answer.mode != "decode":
-        sequences = f"{per_second(answer.samples_per_second)} sequences a second"
-        yield Figure("speed", per_second(answer.tokens_per_second), f"tokens a second, {sequences}")
+        sequences = f"{per_second(answer.samples_per_second)} sequences/s"
+        yield Figure("throughput", per_second(answer.tokens_per_second), f"tokens/s, {sequences}")
     else:
         batch = answer.dims["batch"]
-        each = f", {per_second(answer.tokens_per_second / batch)} for each sequence" if batch > 1 else ""
-        label = "after it" if answer.prompt_tokens_per_second is not None else "speed"
-        yield Figure(label, per_second(answer.tokens_per_second), f"tokens generated a second{each}")
+        each = f" ({per_second(answer.tokens_per_second / batch)} per sequence)" if batch > 1 else ""
+        yield Figure("decode", per_second(answer.tokens_per_second), f"output tokens/s{each}")
 
 
 def memory_split(answer: LanguageAnswer, peak_bytes: int, devices: int) -> str:
@@ -78,24 +78,37 @@ def memory_split(answer: LanguageAnswer, peak_bytes: int, devices: int) -> str:
     memory = answer.memory
     parts = {
         "weights": memory.weight_bytes,
-        "cache": memory.cache_bytes,
+        "KV cache": memory.cache_bytes,
         "activations": memory.activation_bytes,
         "gradients": memory.gradient_bytes,
         "optimizer state": memory.optimizer_bytes,
     }
     split = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items() if size)
-    apart = " (each at its own peak, not all at once)" if sum(parts.values()) > 1.01 * peak_bytes else ""
-    return ("over all devices: " if devices > 1 else "") + split + apart
+    apart = " (they peak at different times)" if sum(parts.values()) > 1.01 * peak_bytes else ""
+    return (f"across {devices:,} devices: " if devices > 1 else "") + split + apart
 
 
 def room(answer: LanguageAnswer) -> Iterator[Figure]:
-    length = "context" if answer.mode == "decode" else "seq"
+    length = _length(answer)
     if answer.largest_batch is not None:
-        rest = f"at this {length}" if length in answer.dims else ""
-        yield Figure("room for", _most("batch", answer.largest_batch), rest)
+        rest = f"at this {_LENGTHS[length]}" if length in answer.dims else ""
+        yield Figure("fits up to", _most("batch", answer.largest_batch), rest)
     if answer.largest_context is not None:
         limit = " (the model's limit)" if 0 < answer.largest_context == answer.context_limit else ""
-        yield Figure("room for", _most(length, answer.largest_context), f"at this batch{limit}")
+        yield Figure("fits up to", _most(length, answer.largest_context), f"at this batch size{limit}")
+
+
+def sizes_that_fit(answer: LanguageAnswer) -> Iterator[str]:
+    length = _length(answer)
+    if answer.largest_batch:
+        rest = f" at this {_LENGTHS[length]}" if length in answer.dims else ""
+        yield f"--dim batch={answer.largest_batch}, the largest batch that fits{rest}"
+    if answer.largest_context:
+        yield f"--dim {length}={answer.largest_context}, the longest that fits at this batch size"
+
+
+def _length(answer: LanguageAnswer) -> str:
+    return "context" if answer.mode == "decode" else "seq"
 
 
 def _most(dimension: str, size: int) -> str:

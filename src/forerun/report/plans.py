@@ -20,6 +20,7 @@ from forerun.plans.plan import Plan
 from forerun.plans.running import PlanRun
 from forerun.report.summary import Line
 from forerun.report.terminal import literal, shortened, table
+from forerun.report.wording import note_lines
 from forerun.search import Goal, Progress
 from forerun.units import format_bytes, format_time
 
@@ -44,7 +45,7 @@ def search_progress(goal: Goal) -> Iterator[Callable[[Progress], None]]:
         nonlocal due
         best = "nothing fits yet" if progress.value is None else f"best {_formatted(progress.value, goal)}"
         hint = "Ctrl-C keeps the best so far" if progress.fraction < 1 else "predicting the plan"
-        line = f"{best}, bound {_formatted(progress.lower_bound, goal)}; {hint}"
+        line = f"{best}, lower bound {_formatted(progress.lower_bound, goal)}; {hint}"
         display.update(task, description=line, total=1, completed=progress.fraction)
         if not console.is_terminal and time.monotonic() > due:
             due = time.monotonic() + _LOG_EVERY_S
@@ -54,12 +55,14 @@ def search_progress(goal: Goal) -> Iterator[Callable[[Progress], None]]:
         yield report
 
 
-def plan_summary(plan: Plan, target: str | None, folder: Path | None) -> list[RenderableType]:
-    title = f"{plan.model} on {target or ', '.join(plan.devices)}: {_FIGURES[plan.goal]}"
-    lines = list(plan_lines(plan))
+def plan_summary(
+    plan: Plan, target: str | None, folder: Path | None, details: bool = False
+) -> list[RenderableType]:
+    title = f"{plan.model} on {target or ', '.join(plan.devices)}, optimized for {_FIGURES[plan.goal]}"
+    lines = list(plan_lines(plan, details))
     if folder:
         has_models = any(path.suffix in (".onnx", ".pb") for path in user_path(folder).iterdir())
-        runs = ", and `forerun run` carries it out" if has_models else ""
+        runs = ", and `forerun run` runs it" if has_models else ""
         lines.append(("plan", f"written to {folder}; `forerun predict` simulates it{runs}"))
     blocks: list[RenderableType] = [literal(title, "bold"), table((), lines)]
     return [*blocks, _devices(plan)] if len(plan.devices) > 1 or not plan.fits else blocks
@@ -75,42 +78,51 @@ def _change(before: int, after: int, goal: Goal) -> str:
     return f"{before / after:.2f} times {'the throughput' if goal == 'throughput' else 'as fast'}"
 
 
-def plan_lines(plan: Plan) -> Iterator[Line]:
+def plan_lines(plan: Plan, details: bool = True) -> Iterator[Line]:
     goal = plan.goal
     before = _formatted(plan.before, goal)
     yield "before", before if plan.prediction_before.fits else f"{before}, but it does not fit"
     after = literal(_formatted(plan.after, goal), "bold")
     after.append(f" ({_change(plan.before, plan.after, goal)})", "not bold")
     if goal == "throughput":
-        rate = f"{1e9 / plan.after:,.1f} runs a second, " if plan.after else ""
+        rate = f"{1e9 / plan.after:,.1f} runs/s, " if plan.after else ""
         after.append(f"; {rate}each taking {format_time(plan.prediction_after.latency_ns)}", "not bold")
     yield "after", after
     within = f" among {plan.scope}" if plan.scope else ""
     bound = literal(f"{_formatted(plan.lower_bound, goal)}{within}: ")
     if plan.optimal:
-        yield "bound", bound + literal("already optimal" if plan.after == plan.before else "optimal", "green")
+        yield (
+            "lower bound",
+            bound
+            + literal(
+                "the model is already optimal" if plan.after == plan.before else "this plan is optimal",
+                "green",
+            ),
+        )
     elif any(each.peak_bytes <= plan.lower_bound for each in plan.suggestions):
-        yield "bound", bound + literal("the order is already optimal but for the option below", "green")
+        yield (
+            "lower bound",
+            bound + literal("the order is already optimal; only the option below saves more", "green"),
+        )
     else:
         share = f"{plan.gap:.1%}" if plan.gap >= 0.001 else "0.1%"
-        yield "bound", bound + literal(f"a gap of at most {share}")
+        yield "lower bound", bound + literal(f"no plan can improve on this one by more than {share}")
     for each in plan.suggestions:
-        saved = format_bytes(plan.after - each.peak_bytes)
-        yield "try", f"the session option {each.option} would save {saved}: {format_bytes(each.peak_bytes)}"
+        saved, peak = format_bytes(plan.after - each.peak_bytes), format_bytes(each.peak_bytes)
+        yield "try", f"the session option {each.option} would save {saved}, for a peak of {peak}"
     if plan.device_map and len(plan.devices) > 1:
         yield "device_map", _modules_by_device(plan.device_map)
     if plan.method != "start":
         yield "found by", plan.method
     if plan.interrupted:
-        yield "note", literal("interrupted: this is the best so far", "yellow")
+        yield "note", literal("the search was interrupted; this is its best plan so far", "yellow")
     verdicts: dict[str, str] = {}
     for attempt in plan.attempts:
         if attempt.optimizer != plan.goal and verdicts.get(attempt.optimizer) != "kept":
             verdicts[attempt.optimizer] = attempt.verdict
     if verdicts:
         yield "optimizers", "; ".join(f"{name}: {verdict}" for name, verdict in verdicts.items())
-    for note in plan.notes[:_MOST_ROWS]:
-        yield "note", note
+    yield from note_lines(plan.notes, details)
 
 
 def _modules_by_device(device_map: dict[str, int | str]) -> str:
@@ -142,7 +154,7 @@ def _devices(plan: Plan) -> Table:
     for name, device in devices[:_MOST_ROWS]:
         room: str | Text = f"of {format_bytes(device.capacity_bytes)}" if device.capacity_bytes else ""
         if name in short:
-            room = literal(f"short of {format_bytes(short[name])}", "bold red")
+            room = literal(f"{format_bytes(short[name])} short", "bold red")
         peak = format_bytes(device.peak_bytes)
         rows.append((shortened(name), f"{nodes[name]:,}", *busy(device.busy_ns), peak, room))
     rows += [
@@ -152,7 +164,7 @@ def _devices(plan: Plan) -> Table:
     if hidden := len(devices) + len(links) - len(rows):
         rows.append((f"and {hidden} more",))
     share = "when pipelined" if plan.goal == "throughput" else ""
-    return table(("device", "nodes", "busy", share, "peak", ""), rows, left=(0, 5))
+    return table(("device", "nodes", "busy", share, "peak memory", ""), rows, left=(0, 5))
 
 
 def run_summary(result: PlanRun) -> list[RenderableType]:

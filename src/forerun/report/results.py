@@ -19,9 +19,9 @@ def text(result: Any) -> str:
     return rendered(*blocks(result), table((), warnings))
 
 
-def blocks(result: Any, on: str | None = None) -> list[RenderableType]:
+def blocks(result: Any, on: str | None = None, details: bool = False) -> list[RenderableType]:
     if isinstance(result, Prediction):
-        return summary(result, on or wording.target(result.devices))
+        return summary(result, on or wording.target(result.devices), details)
     from forerun.report.comparison import comparison_summary
     from forerun.report.diffs import diff_summary
     from forerun.report.serving import recommendation_summary, serving_summary
@@ -33,21 +33,21 @@ def blocks(result: Any, on: str | None = None) -> list[RenderableType]:
 
     match result:
         case Comparison():
-            return comparison_summary(result)
+            return comparison_summary(result, details)
         case Diff():
-            return diff_summary(result)
+            return diff_summary(result, details)
         case Sweep():
-            return sweep_summary(result)
+            return sweep_summary(result, details)
         case Serving():
-            return serving_summary(result)
+            return serving_summary(result, details)
         case Recommendation():
-            return recommendation_summary(result)
+            return recommendation_summary(result, details)
     from forerun.plans.running import PlanRun
     from forerun.report.plans import plan_summary, run_summary
 
     if isinstance(result, PlanRun):
         return run_summary(result)
-    return plan_summary(result, wording.target(result.devices), None)
+    return plan_summary(result, wording.target(result.devices), None, details)
 
 
 def page(result: Any) -> str:

@@ -1,4 +1,4 @@
-"""A prediction on one screen."""
+"""A prediction on one screen: first the answer, then what explains it. With `details`, all the rest."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,90 +14,99 @@ from forerun.results.records import Share
 from forerun.results.what_if import WhatIf, what_would_help
 from forerun.units import format_bytes, format_count, format_time
 
-_TOP = 5
-_MOST_ROWS = 8
-_MOST_HELP = 3
+_TOP, _TOP_IN_DETAIL = 3, 10
+_MOST_DEVICES, _MOST_HELP = 4, 2
+_BOUNDS = {"launch": "kernel launches", "host": "waiting for the host", "memory": "memory bandwidth"}
 
 Line = tuple[str, str | Text]
 
 
-def summary(prediction: Prediction, target: str) -> list[RenderableType]:
-    lines = [line for part in (_latency, _memory, _work, _help, _basis) for line in part(prediction)]
+def summary(prediction: Prediction, target: str, details: bool = False) -> list[RenderableType]:
+    parts = (_answer, _speeds, _work, _help, _basis)
+    lines = [line for part in parts for line in part(prediction, details)]
+    lines += wording.note_lines(prediction.notes, details)
     blocks: list[RenderableType] = [literal(f"{prediction.model} on {target}", "bold"), table((), lines)]
-    if len(prediction.devices) > 1:
-        blocks.append(_devices(prediction))
-    total_ns = sum(share.time_ns for share in prediction.op_types)
-    if len(prediction.op_types) > 1:
-        blocks.append(_shares("top ops", prediction.op_types, total_ns))
-    if prediction.layers:
-        blocks.append(_shares("top layers", prediction.layers, total_ns))
-    return blocks
+    if (
+        sum(details or bool(device.peak_bytes or device.busy_ns) for device in prediction.devices.values())
+        > 1
+    ):
+        blocks.append(_devices(prediction, details))
+    total_ns, top = sum(share.time_ns for share in prediction.op_types), _TOP_IN_DETAIL if details else _TOP
+    if has_ops := len(prediction.op_types) > 1:
+        blocks.append(_shares("top ops", prediction.op_types[:top], total_ns))
+    if (details or not has_ops) and prediction.layers:
+        blocks.append(_shares("top layers", prediction.layers[:top], total_ns))
+    return blocks if details else [*blocks, wording.details_hint("the slowest layers and every assumption")]
 
 
-def _latency(prediction: Prediction) -> Iterator[Line]:
+def _answer(prediction: Prediction, details: bool) -> Iterator[Line]:
     line = literal(format_time(prediction.latency_ns), "bold")
     if ends := wording.latency_range(prediction):
         line.append(f" ({ends})", "not bold")
-    if pipelined := wording.pipelined(prediction):
-        line.append(f"; {pipelined}", "not bold")
+    if prediction.inaccurate:
+        line.append(", but inaccurate: see the warnings", "not bold yellow")
     yield "latency", line
-    if setting := language.setting(prediction):
-        yield "run", setting
-    if prediction.language_model:
-        yield from ((figure.label, figure.phrase) for figure in language.speeds(prediction.language_model))
-
-
-def _memory(prediction: Prediction) -> Iterator[Line]:
+    if (details or len(prediction.devices) > 1) and (pipelined := wording.pipelined(prediction)):
+        yield "", pipelined
     name = wording.fullest(prediction)
     device, where = prediction.devices[name], f" on {name}" if len(prediction.devices) > 1 else ""
     yield "memory", literal(f"{against_capacity(device)}{where}: ") + styled(wording.overall_fit(prediction))
-    yield from (("", remark) for remark in wording.memory_remarks(prediction, device))
-    if prediction.language_model and (room := list(language.room(prediction.language_model))):
-        yield "room for", "; ".join(figure.phrase for figure in room)
+    yield from (("", remark) for remark in wording.memory_remarks(prediction, device, details))
+    if not prediction.fits:
+        yield from labelled("try", list(wording.ways_to_fit(prediction)))
 
 
-def _work(prediction: Prediction) -> Iterator[Line]:
-    yield "model", wording.size(prediction)
-    if prediction.flops:
-        flops, matrix = (format_count(count, "FLOP") for count in (prediction.flops, prediction.matrix_flops))
-        yield "work", f"{flops}, {matrix} of it in products (a multiply-add is 2 FLOPs)"
-    if prediction.share_by_bound:
-        yield "bound by", _percentages(prediction.share_by_bound) + " of the time"
+def labelled(label: str, lines: Sequence[str]) -> Iterator[Line]:
+    return (("" if row else label, line) for row, line in enumerate(lines))
 
 
-def _basis(prediction: Prediction) -> Iterator[Line]:
-    known = {basis: share for basis, share in prediction.share_by_basis.items() if basis != "guess"}
-    guessed = prediction.share_by_basis.get("guess", 0)
-    doubt = literal(f"{percent(guessed)} guessed")
-    if prediction.inaccurate:
-        doubt = literal(f"{doubt}, and inaccurate: see the warnings", "yellow")
-    yield "basis", literal(f"{_percentages(known)}, " if known else "") + doubt
-    for note in prediction.notes[:_MOST_ROWS]:
-        yield "note", note
-    if len(prediction.notes) > _MOST_ROWS:
-        yield "note", wording.more_in_json(len(prediction.notes) - _MOST_ROWS)
+def _speeds(prediction: Prediction, details: bool) -> Iterator[Line]:
+    if answer := prediction.language_model:
+        yield from ((figure.label, figure.phrase) for figure in language.speeds(answer))
+        if prediction.fits:
+            yield from labelled("fits up to", [figure.phrase for figure in language.room(answer)])
+    if setting := language.setting(prediction):
+        yield "setup", setting
 
 
-def _percentages(shares: dict[str, float]) -> str:
-    return ", ".join(f"{name} {percent(share)}" for name, share in wording.largest_first(shares))
+def _work(prediction: Prediction, details: bool) -> Iterator[Line]:
+    flops, matrix = (format_count(count, "FLOP") for count in (prediction.flops, prediction.matrix_flops))
+    yield "model", wording.size(prediction) + (f", {flops}" if prediction.flops else "")
+    if details and prediction.flops:
+        yield "", f"matrix multiplies and convolutions do {matrix}; a multiply-add counts as 2 FLOPs"
+    if shares := _notable(prediction.share_by_bound, details):
+        yield "bound by", ", ".join(f"{_BOUNDS.get(name, name)} {percent(share)}" for name, share in shares)
 
 
-def _help(prediction: Prediction) -> Iterator[Line]:
+def _notable(shares: dict[str, float], details: bool) -> list[tuple[str, float]]:
+    ranked = wording.largest_first(shares)
+    return [(name, share) for name, share in ranked if details or share >= 0.005 or name == "guess"]
+
+
+def _basis(prediction: Prediction, details: bool) -> Iterator[Line]:
+    shares = _notable(prediction.share_by_basis, details)
+    if details:
+        lines = [f"{percent(share)} {name}: {wording.BASES[name]}" for name, share in shares]
+        yield from labelled("basis", lines)
+    elif shares:
+        yield "basis", ", ".join(f"{percent(share)} {wording.SHORT_BASES[name]}" for name, share in shares)
+
+
+def _help(prediction: Prediction, details: bool) -> Iterator[Line]:
     """The best change of each kind, where it is worth making."""
     best: dict[str, WhatIf] = {}
     outcome = outcome_of(prediction)
     for row in what_would_help(outcome, prediction.policy, prediction.op_types, wording.WORTHWHILE_SAVING):
         best.setdefault(row.change, row)
     gains = [
-        f"{shortened(row.description)}: {'about ' if row.caveat else ''}{wording.saving(row)}"
+        wording.what_if(row)
         for row in best.values()
         if row.saving >= wording.WORTHWHILE_SAVING and row.change != "parallel"
     ]
-    if gains:
-        yield "would help", "; ".join(gains[:_MOST_HELP])
+    yield from labelled("speed-ups", gains if details else gains[:_MOST_HELP])
 
 
-def _devices(prediction: Prediction) -> Table:
+def _devices(prediction: Prediction, details: bool) -> Table:
     def busy(busy_ns: int) -> tuple[str, str]:
         return format_time(busy_ns), percent(busy_ns / (prediction.latency_ns or 1))
 
@@ -105,21 +114,22 @@ def _devices(prediction: Prediction) -> Table:
     links = sorted(prediction.links.items(), key=lambda item: -item[1].busy_ns)
     rows: list[Sequence[str | Text]] = [
         (shortened(name), *busy(device.busy_ns), against_capacity(device), styled(fit(prediction, device)))
-        for name, device in devices[:_MOST_ROWS]
+        for name, device in devices[: None if details else _MOST_DEVICES]
     ]
     rows += [
-        (shortened(name), *busy(link.busy_ns), format_bytes(link.bytes), "sent") for name, link in links[:3]
+        (shortened(name), *busy(link.busy_ns), format_bytes(link.bytes), "sent")
+        for name, link in links[: _TOP_IN_DETAIL if details else max(_MOST_DEVICES - len(rows), 0)]
     ]
     if hidden := len(devices) + len(links) - len(rows):
         rows.append([f"and {hidden} more"])
-    return table(("device", "busy", "", "peak", ""), rows, left=(0, 4))
+    return table(("device", "busy", "", "peak memory", ""), rows, left=(0, 4))
 
 
 def _shares(title: str, shares: Sequence[Share], total_ns: int) -> Table:
     rows = [
         [shortened(each.name), str(each.nodes), format_time(each.time_ns), percent(each.time_ns / total_ns)]
         + ([format_count(each.flops, "FLOP"), each.bound] if each.bound else [])
-        for each in shares[:_TOP]
+        for each in shares
     ]
     headings = (title, "nodes", "time", "share", "work", "bound by")
     return table(headings[: max(map(len, rows))], rows, left=(0, 5))

@@ -2,22 +2,25 @@
 
 import csv
 import io
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 from rich.console import RenderableType
 
+from forerun.notes import shown_notes
 from forerun.report import language
 from forerun.report.terminal import literal, printable, shortened, table
 from forerun.report.wording import Verdict, counted, styled
 from forerun.results.sweep import Row, Sweep, task_axes
 from forerun.units import format_bytes, format_count, format_time
 
-_MOST_ROWS = 100
+_MOST_ROWS, _MOST_ROWS_IN_DETAIL = 24, 1000
 _MOST_ERRORS = 5
 _MOST_NOTES = 4
+_TIME = re.compile(r"[\d.,]+ [num]?s\b")
 
 
 class Column(NamedTuple):
@@ -25,15 +28,18 @@ class Column(NamedTuple):
     cell: Callable[[Row], str]
 
 
-def sweep_summary(sweep: Sweep) -> list[RenderableType]:
+def sweep_summary(sweep: Sweep, details: bool = False) -> list[RenderableType]:
     rows, shown_columns = sweep.rows, columns(sweep)
+    if not details and len({row["cost_model"] for row in rows if not row["error"]}) == 1:
+        shown_columns = [column for column in shown_columns if column.heading != "costs"]
+    most = _MOST_ROWS_IN_DETAIL if details else _MOST_ROWS
     for key in ("best_on_device", "best"):
-        if len(rows) > _MOST_ROWS:
+        if len(rows) > most:
             rows = [row for row in rows if row[key] or row["best"]] or rows
-    shown = rivals_together(sweep, rows)[:_MOST_ROWS]
-    remarks = list(_remarks(sweep))
+    shown = rivals_together(sweep, rows)[:most]
+    remarks = list(_remarks(sweep, details))
     if hidden := len(sweep.rows) - len(shown):
-        remarks.append(("note", _more(hidden, "row")))
+        remarks.append(("note", _more(hidden, "row", "" if details else "--details, ")))
     lines: Any = ([*(each.cell(row) for each in shown_columns), styled(standing(row))] for row in shown)
     return [
         literal(f"{', '.join(filter(None, (sweep.model, setting(sweep))))}: {counts(sweep)}", "bold"),
@@ -82,7 +88,7 @@ def columns(sweep: Sweep) -> list[Column]:
         "time_to_first_token_ns": ("1st token", format_time),
         "prompt_tokens_per_second": ("prompt tokens/s", format_count),
         "tokens_per_second": ("tokens/s", format_count),
-        "cache_bytes": ("cache", format_bytes),
+        "cache_bytes": ("KV cache", format_bytes),
         "cost_model": ("costs", str),
     }
     return [
@@ -119,30 +125,39 @@ def standing(row: Row) -> Verdict:
 def meaning_of_best(sweep: Sweep) -> str:
     alike = f" with the same {' and '.join(tasks)}" if (tasks := task_axes(sweep)) else ""
     return (
-        f"no point{alike} is better in one of latency, {rate_unit(sweep)} and memory, and as good in the rest"
+        f"no other point{alike} beats it in latency, {rate_unit(sweep)} or memory without being worse in "
+        "another"
     )
 
 
-def notes(sweep: Sweep) -> Iterator[str]:
+def notes(sweep: Sweep, details: bool = True) -> Iterator[str]:
     done = [row for row in sweep.rows if not row["error"]]
     if any(row["inaccurate"] for row in done):
         yield "a latency with ~ is inaccurate: see the warnings"
     if any(row["interval_ns"] < row["latency_ns"] and not row.get("mode") for row in done):
-        yield f"{rate_unit(sweep)} are those of a full pipeline, with several runs in flight"
+        yield f"{rate_unit(sweep)} assumes a full pipeline, with several runs in flight"
     if any(row.get("prompt_tokens_per_second") for row in done):
-        yield "tokens/s are those generated after the prompt, for the whole batch"
+        yield "tokens/s counts the output tokens of the whole batch, after the prompt"
     if any(row.get("prompt_fits") is False for row in done):
         yield '"no room" means that the prompt does not fit in one pass'
     if {"roofline"} < {row["cost_model"] for row in done}:
-        yield "roofline times flatter their devices beside the others"
-    for note, count in Counter(note for row in done for note in row["notes"]).most_common(_MOST_NOTES):
-        yield note if count == len(done) else f"{note} ({counted(count, 'point')})"
+        yield "roofline times are optimistic, so those devices look faster than they are"
+    alike = defaultdict(list)
+    for row in done:
+        for note in shown_notes(row["notes"], details):
+            alike[_TIME.sub("", note)].append(note)
+    for said in sorted(alike.values(), key=len, reverse=True)[: None if details else _MOST_NOTES]:
+        points = counted(len(said), "point")
+        if len(set(said)) > 1:
+            yield f"{said[0]} (the first of {points} with such a note)"
+        else:
+            yield said[0] if len(said) == len(done) else f"{said[0]} ({points})"
 
 
-def _remarks(sweep: Sweep) -> Iterator[tuple[str, str]]:
+def _remarks(sweep: Sweep, details: bool) -> Iterator[tuple[str, str]]:
     if sweep.best:
         yield "best", meaning_of_best(sweep)
-    yield from (("note", note) for note in notes(sweep))
+    yield from (("note", note) for note in notes(sweep, details))
     errors = Counter(row["error"] for row in sweep.rows if row["error"])
     for error, count in errors.most_common(_MOST_ERRORS):
         yield "failed", f"{error} ({count:,} points)" if count > 1 else error
@@ -150,8 +165,9 @@ def _remarks(sweep: Sweep) -> Iterator[tuple[str, str]]:
         yield "failed", _more(len(errors) - _MOST_ERRORS, "cause")
 
 
-def _more(count: int, noun: str) -> str:
-    return f"{counted(count, f'more {noun}')} {'is' if count == 1 else 'are'} in -o FILE.csv or --json"
+def _more(count: int, noun: str, elsewhere: str = "") -> str:
+    verb = "is" if count == 1 else "are"
+    return f"{counted(count, f'more {noun}')} {verb} in {elsewhere}-o FILE.csv or --json"
 
 
 def sweep_csv(sweep: Sweep) -> str:

@@ -6,7 +6,7 @@ from rich.console import Console, JustifyMethod, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-_WIDTH_OF_A_PIPE, _NO_LIMIT = 120, 100_000
+_WIDTH_OF_A_PIPE, _NO_LIMIT = 100, 100_000
 
 
 def printable(text: str) -> str:

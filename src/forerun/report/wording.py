@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from rich.text import Text
 
 from forerun.errors import some_of
+from forerun.notes import shown_notes
 from forerun.report import language
 from forerun.report.terminal import literal, shortened
 from forerun.results.prediction import Prediction
@@ -16,16 +17,27 @@ from forerun.units import format_bytes, format_count, format_time
 
 BASES = {
     "measured": "timed in a real run",
-    "calibrated": "from a calibration's curves",
-    "fitted": "from public data for this device",
-    "borrowed": "from data for a related device",
-    "roofline": "from peak rates",
+    "calibrated": "from a calibration of this device",
+    "fitted": "fitted to public measurements of this device",
+    "borrowed": "scaled from measurements of a similar device",
+    "roofline": "from the device's peak rates",
     "grappler": "by Grappler's rules",
     "given": "stated in the input",
-    "assumed": "waiting for the host, whose time to queue each op is assumed",
+    "assumed": "waiting for the host CPU, whose time to launch each op is assumed",
     "guess": "guessed: see the warnings",
 }
+SHORT_BASES = {
+    **{name: name for name in BASES},
+    "fitted": "fitted to this device",
+    "borrowed": "borrowed from similar devices",
+    "roofline": "roofline (peak rates)",
+    "grappler": "by Grappler's rules",
+    "given": "given in the input",
+    "assumed": "assumed host time",
+    "guess": "guessed",
+}
 WORTHWHILE_SAVING = 0.02
+_MOST_NOTES = 6
 _STYLES = {"": "", "good": "green", "doubtful": "yellow", "bad": "bold red"}
 
 
@@ -80,12 +92,13 @@ def latency_range(prediction: Prediction) -> str | None:
     if not prediction.latency_range_ns:
         return None
     low, high = map(format_time, prediction.latency_range_ns)
-    return f"{'nine runs in ten took' if is_measured(prediction) else 'likely'} {low} to {high}"
+    return f"{'90% of runs took' if is_measured(prediction) else 'likely'} {low} to {high}"
 
 
 def pipelined(prediction: Prediction) -> str | None:
-    faster = prediction.interval_ns < prediction.latency_ns
-    return f"{format_time(prediction.interval_ns)} a run when pipelined" if faster else None
+    if prediction.interval_ns > (1 - WORTHWHILE_SAVING) * prediction.latency_ns or not prediction.latency_ns:
+        return None
+    return f"with several runs in flight, one finishes every {format_time(prediction.interval_ns)}"
 
 
 def fullest(prediction: Prediction) -> str:
@@ -103,7 +116,7 @@ def fit(prediction: Prediction, device: DeviceResult) -> Verdict:
     if device.capacity_bytes is None:
         return Verdict("no limit", "")
     if not device.fits:
-        return Verdict(f"does not fit, by {format_bytes(device.short_bytes)}", "bad")
+        return Verdict(f"does not fit ({format_bytes(device.short_bytes)} short)", "bad")
     if prediction.ops_with_unknown_shapes:
         return Verdict("fits, as far as sizes are known", "doubtful")
     return Verdict("fits", "good")
@@ -112,7 +125,7 @@ def fit(prediction: Prediction, device: DeviceResult) -> Verdict:
 def overall_fit(prediction: Prediction) -> Verdict:
     answer, verdict = prediction.language_model, fit(prediction, prediction.devices[fullest(prediction)])
     if verdict.tone == "good" and answer and answer.prompt_fits is False:
-        return Verdict("fits, but its prompt does not in one pass", "doubtful")
+        return Verdict("fits, but the prompt does not fit in one pass", "doubtful")
     return verdict
 
 
@@ -121,23 +134,70 @@ def against_capacity(device: DeviceResult) -> str:
     return format_bytes(device.peak_bytes) + capacity
 
 
-def memory_remarks(prediction: Prediction, device: DeviceResult) -> Iterator[str]:
+def memory_remarks(prediction: Prediction, device: DeviceResult, details: bool = True) -> Iterator[str]:
     """What the peak is made of, and what it leaves out."""
     if answer := prediction.language_model:
-        peaks = [result.peak_bytes for result in prediction.devices.values()]
-        yield language.memory_split(answer, sum(peaks), len(peaks))
+        devices = prediction.devices.values()
+        total = sum(each.peak_bytes * each.stands_for for each in devices)
+        yield language.memory_split(answer, total, sum(each.stands_for for each in devices))
     else:
-        live = format_bytes(device.peak_bytes - device.persistent_bytes)
-        during = f" at {shortened(device.peak_node, 36)}" if device.peak_node else ""
-        yield f"weights {format_bytes(device.persistent_bytes)} + live tensors {live}{during}"
-    beside = f"the fit adds {format_bytes(device.beside_peak_bytes)} for the runtime"
+        weights, live = map(
+            format_bytes, (device.persistent_bytes, device.peak_bytes - device.persistent_bytes)
+        )
+        during = f" (the peak is at {shortened(device.peak_node, 36)})" if device.peak_node else ""
+        yield f"weights {weights}, activations {live}{during}"
+    beside = (
+        f"the runtime needs another {format_bytes(device.beside_peak_bytes)}, which counts towards the fit"
+    )
+    if device.overhead_bytes or device.reserved_bytes:
+        yield beside
+    if not details:
+        return
     if device.overhead_bytes:
         parts = (f"{name} {format_bytes(part)}" for name, part in device.overhead_bytes.items())
-        yield f"{beside} ({' or '.join(parts)})"
+        reserved = format_bytes(device.reserved_bytes)
+        yield f"that is {reserved} reserved, plus the larger of {' and '.join(parts)}"
     elif device.reserved_bytes:
-        yield f"{beside}, but no workspace or allocator slack"
+        yield "kernel workspace and allocator slack are not counted"
     elif prediction.flops:
-        yield "leaves out the runtime itself, workspace and allocator slack"
+        yield "the runtime's own memory, kernel workspace and allocator slack are not counted"
+
+
+def ways_to_fit(prediction: Prediction) -> Iterator[str]:
+    """For a model that does not fit. Only the sizes that are named were checked."""
+    if answer := prediction.language_model:
+        yield from language.sizes_that_fit(answer)
+        if answer.mode != "train":
+            yield "a smaller --dtype, such as float8 or int4, or more devices with --on and --tp"
+            return
+    elif prediction.flops:
+        device = prediction.devices[fullest(prediction)]
+        if device.short_bytes < device.peak_bytes - device.persistent_bytes:
+            yield "a smaller batch, or `forerun optimize --goal memory` to reorder the ops"
+        yield "a smaller --dtype, or `forerun optimize` to split the model over several devices"
+        return
+    yield "more devices, or devices with more memory"
+
+
+def note_lines(notes: Iterable[str], details: bool) -> list[tuple[str, str]]:
+    shown = shown_notes(notes, details)
+    if not details and (more := len(shown[_MOST_NOTES:])) > 1:
+        shown[_MOST_NOTES:] = [f"--details shows {more:,} more notes"]
+    return [("note", note) for note in shown]
+
+
+def details_hint(what: str) -> Text:
+    return literal(f"Add --details for {what}.", "dim")
+
+
+def what_if(row: WhatIf) -> str:
+    if row.change in ("op", "transfers"):
+        subject = shortened(row.description.removesuffix(" made free"), 32)
+        condition = f"if {subject}{' ops' * (row.change == 'op')} took no time"
+    else:
+        condition = f"with {row.description}"
+    share = saving(row).removesuffix(" less")
+    return f"{condition}, the latency would fall by {'about ' if row.caveat else ''}{share}"
 
 
 def saving(row: WhatIf) -> str:

@@ -170,7 +170,10 @@ def _warnings(old: Saved, new: Saved) -> Iterator[str]:
         yield from (f"{label}: {warning}" for warning in side.warnings if warning not in other.warnings)
     releases = [(side.settings.forerun, side.settings.are_deduced) for side in (old, new)]
     if releases[0] != releases[1] and not (old.measured or new.measured):
-        yield "the sides were predicted by two releases of forerun, which may itself move the figures"
+        yield (
+            "the two sides were predicted by different releases of forerun, which may itself change the "
+            "figures"
+        )
     if old.measured and new.measured and old.latency_range_ns and new.latency_range_ns:
         lows, highs = zip(old.latency_range_ns, new.latency_range_ns, strict=True)
         if old.latency_ns != new.latency_ns and max(lows) <= min(highs):

@@ -13,9 +13,10 @@ from forerun.costs.model import CostModel
 from forerun.costs.prices import BASES, Prices
 from forerun.graph.engine import Engine
 from forerun.graph.graph import Graph, per_op
-from forerun.graph.work import Matrix, pieces
+from forerun.graph.work import Collective, Matrix, pieces
 from forerun.hardware.cluster import Device
 from forerun.hardware.network import Representatives
+from forerun.notes import StandingNote
 from forerun.passes.folding import fold_joints
 from forerun.results.records import Bound
 from forerun.schedule.machine import MOST_NS
@@ -23,11 +24,12 @@ from forerun.schedule.simulate import simulate_again
 from forerun.schedule.timeline import Timeline
 from forerun.units import format_time
 
-BOUNDS: tuple[Bound | None, ...] = (None, "compute", "memory", "launch")
+BOUNDS: tuple[Bound | None, ...] = (None, "compute", "memory", "launch", "network")
 
 # Hosts and models' own code differ, so the host's time may be off by this factor either way.
 _HOST_DOUBT = 1.7
 _NOTABLE_SLOWDOWN = 1.05
+_DOUBTFUL_WAITING = 0.2
 
 _Scalar = TypeVar("_Scalar", bound=np.generic)
 
@@ -87,6 +89,7 @@ class Outcome:
         larger = np.maximum(compute_ns, memory_ns)
         bound = np.where(compute_ns >= memory_ns, 1, 2)
         bound[self.placed(self.prices.execution_ns) - larger > larger] = 3
+        bound[per_op(self.graph, lambda op: isinstance(op.work, Collective))] = 4
         bound[(self.duration_ns == 0) | (self.placed(self.prices.basis) == BASES.index("given"))] = 0
         return bound
 
@@ -129,9 +132,13 @@ class Outcome:
         timeline, notable_ns = self.timeline, _NOTABLE_SLOWDOWN * self.without_host.makespan_ns
         if self._with_host(_HOST_DOUBT).makespan_ns <= notable_ns:
             return []
-        verb = "waits" if timeline.makespan_ns > notable_ns else "may wait"
         host, kernels = format_time(timeline.host_ns), format_time(self.without_host.makespan_ns)
-        return [f"the GPU {verb} for its host, taken to need {host} to queue kernels that run for {kernels}"]
+        waits = timeline.makespan_ns > notable_ns
+        note = (
+            f"the GPU {'waits' if waits else 'may wait'} for its host CPU, which is assumed to need {host} "
+            f"to launch kernels that run for {kernels}"
+        )
+        return [note if self.waiting_share >= _DOUBTFUL_WAITING else StandingNote(note)]
 
     @cached_property
     def without_host(self) -> Timeline:

@@ -167,7 +167,10 @@ class Prediction(Displayable):
     def warnings(self) -> list[str]:
         warnings = [*self._doubts, *self._warnings]
         if self.unknown_ops:
-            warnings.append(f"no rule for {some_of(self.unknown_ops)}: charged for bytes moved, as a guess")
+            warnings.append(
+                f"there is no rule for {some_of(self.unknown_ops)}, so its time is a guess from the bytes "
+                "that it moves"
+            )
         if count := self.ops_with_unknown_shapes:
             ops = f"{count:,} ops have" if count > 1 else "1 op has"
             warnings.append(f"{ops} unknown dimensions, counted as 1: time, FLOPs and memory may be far off")

@@ -7,7 +7,7 @@ from typing import Any, Generic, Literal, TypeVar, cast
 from forerun.costs.model import Basis
 from forerun.hardware.cluster import excess_bytes
 
-Bound = Literal["compute", "memory", "launch"]
+Bound = Literal["compute", "memory", "launch", "network"]
 
 
 _Value = TypeVar("_Value")

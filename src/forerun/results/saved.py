@@ -157,7 +157,7 @@ class Saved(_Record):
         if isinstance(document, dict) and document.get("format") == _PROFILE:
             document = document.get("result")
         if not isinstance(document, dict) or not {"schema", "latency_ns", "nodes"} <= document.keys():
-            raise InputError("it is no task graph, no profile, and not the --json of predict or measure")
+            raise InputError("it is not a task graph, a profile, or the --json output of predict or measure")
         check_version(document["schema"], SCHEMA)
         if "settings" not in document:
             document = document | {"settings": _settings_of(validated(_Result, document))}
@@ -192,7 +192,7 @@ def read_saved(path: Path) -> Saved | None:
         try:
             document = json.loads(text)
         except (ValueError, RecursionError) as error:
-            cause = f"it is not whole JSON ({error})" if text.strip() else "the file is empty"
+            cause = f"it is not valid JSON ({error})" if text.strip() else "the file is empty"
             raise InputError(cause) from None
         keys = {key.strip().lower() for key in document} if isinstance(document, dict) else set()
         is_a_model = keys & {"format", "tasks"} and document.get("format") not in (_PROFILE, _CALIBRATION)

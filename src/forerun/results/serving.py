@@ -50,6 +50,9 @@ class Serving(Displayable):
     overloaded: bool
     highest_rate: float
     """That meets the limits."""
+    max_ttft_ns: int | None
+    max_tpot_ns: int | None
+    """The limits that it was judged by, on the 99th percentiles. None if one was not given."""
     misses: list[str]
     """The limits that it does not meet."""
     inaccurate: bool

@@ -24,10 +24,8 @@ _LEAST_OP_SHARE = 0.1
 _OPAQUE = [BASES.index("measured"), BASES.index("given")]
 _MOST_OPAQUE_SHARE = 0.5
 _LEAST_WAITING = 0.05
-_WAITING = "the device then waits for the host to queue its kernels, which takes back some of the gain"
-_SCALED = (
-    "rough: these times do not follow a device's rates, so the part of each that is due to this is scaled"
-)
+_WAITING = "the device then waits for the host to launch its kernels, which cancels some of the gain"
+_SCALED = "rough: these times are not derived from the device's rates, so the affected part of each is scaled"
 
 
 @dataclass(frozen=True)
@@ -169,7 +167,7 @@ class _Trials:
         # From the moment that the host has queued a node, its longest path to the end is still to come.
         path_ns = int((timeline.run.queued_ns + slack.makespan_ns - slack.latest_ns).max())
         if path_ns < timeline.makespan_ns:
-            caveat = "a limit: the critical path, as if each op had a device to itself"
+            caveat = "a lower bound: the critical path, as if each op had a device to itself"
             saving = 1 - path_ns / timeline.makespan_ns
             yield WhatIf("parallel", "all branches at once", path_ns, None, saving, caveat)
 

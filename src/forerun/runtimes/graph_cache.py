@@ -35,5 +35,5 @@ def _checked(path: Path) -> bytes | None:
 def as_written(workload: Workload, error: InputError) -> Workload:
     """For a model that the runtime cannot load."""
     return workload.with_warnings(
-        f"{error}; the graph is taken as written, without the runtime's fusions, so times are rough"
+        f"{error}; the graph is predicted as written, without the runtime's fusions, so the times are rough"
     )

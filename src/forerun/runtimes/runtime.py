@@ -86,8 +86,8 @@ class Runtime(ABC):
         """The one that this provider runs on; None for the CPU."""
         if plain_provider(provider) != CPU:
             raise InputError(
-                f"{TITLES[self.name]} does not say which device {provider} is; "
-                f"set `forerun predict --on NAME` beside `forerun measure --provider {provider}`"
+                f"{TITLES[self.name]} does not say which device {provider} is; run `forerun predict --on "
+                f"NAME` and `forerun measure --provider {provider}` separately"
             )
         return None
 
@@ -130,7 +130,7 @@ def runtime_for(workload: Workload, name: str | None = None) -> Runtime:
         raise InputError(f"{asked} cannot run {workload.name}, which is a model for {fitting}")
     if not fitting:
         raise InputError(
-            f"{workload.name} cannot be run: a task graph or the like has no ops that a runtime knows; "
-            "use `forerun predict`"
+            f"{workload.name} cannot be run, because it has no ops that a runtime knows; use `forerun "
+            "predict`"
         )
     return cast(Runtime, import_module(f"forerun.runtimes.{fitting}.measuring").RUNTIME)

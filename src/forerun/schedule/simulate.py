@@ -108,5 +108,7 @@ def _checked(timeline: Timeline) -> Timeline:
     if unknown.any():
         source, target = np.argwhere(unknown)[0]
         ends = f'"{program.cluster.names[source]}" to "{program.cluster.names[target]}"'
-        raise InputError(f"data goes from {ends}, but no [[link]] in the cluster gives that a bandwidth")
+        raise InputError(
+            f"data goes from {ends}, but no [[link]] in the cluster gives the bandwidth between them"
+        )
     return timeline

@@ -62,8 +62,8 @@ def _solution(tracker: Tracker) -> Solution:
     line = line_of(space, placement) if space.contiguous else []
     if line is None:
         raise InputError(
-            "found no split into contiguous stages that keeps to the pins, the groups and where each node"
-            " can run; an unrestricted split would"
+            "found no split into contiguous stages that respects the pins, the groups and where each node "
+            "can run; --unrestricted would find one"
         )
     if verdict.faults:
         space.simulated(placement, order)  # names the missing link

@@ -67,7 +67,9 @@ class Space:
         if self.units < self.nodes:
             able = np.logical_and.reduceat(able[self.members.item], self.members.start[:-1])[self.unit]
         if (node := first(~able.any(axis=1))) is not None:
-            raise InputError(f'no device suits "{self.program.names[node]}" and all that must be with it')
+            raise InputError(
+                f'no device suits both "{self.program.names[node]}" and the nodes that must be placed with it'
+            )
         return able
 
     def _start(self) -> Indices:

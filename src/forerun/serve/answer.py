@@ -9,11 +9,12 @@ import numpy as np
 
 from forerun.compiled import Floats
 from forerun.formats.hf import HfModel
+from forerun.notes import StandingNote
 from forerun.results.serving import Percentiles, Serving
 from forerun.serve.deployment import Deployment, Limits, Served
 from forerun.serve.loads import Load
 
-NOT_MODELLED = "speculative decoding and separate prefill workers are not modelled"
+NOT_MODELLED = StandingNote("speculative decoding and disaggregated prefill are not modelled")
 _CURVE = (0.1, 0.25, 0.4, 0.55, 0.7, 0.8, 0.9, 0.95, 1)
 _MOST_FOR_A_RANGE = 50_000
 
@@ -29,8 +30,8 @@ def overload(rate: float | None, capacity: float) -> list[str]:
     if rate is None or rate <= capacity:
         return []
     return [
-        f"{rate:.3g} requests a second are more than the {capacity:.3g} that it serves, "
-        "so its queue grows without end"
+        f"the load of {rate:.3g} requests/s is more than the {capacity:.3g} that the server can handle, so "
+        "its queue keeps growing"
     ]
 
 
@@ -74,6 +75,8 @@ def answer(deployment: Deployment, load: Load, limits: Limits, seed: int) -> Ser
         limited_by=limited_by,
         overloaded=bool(overloaded),
         highest_rate=deployment.highest_rate(load, limits, capacity, seed),
+        max_ttft_ns=limits.max_ttft,
+        max_tpot_ns=limits.max_tpot,
         misses=[*served.misses(limits), *overloaded] if limits != Limits() else [],
         inaccurate=deployment.is_inaccurate,
         warnings=[*overloaded, *load.warnings, *doubts(deployment, load), *deployment.table.warnings],
@@ -119,11 +122,11 @@ def doubts(deployment: Deployment, load: Load) -> Iterator[str]:
     limit = cast(HfModel, deployment.workload.model).facts.context_limit
     if limit and deployment.longest > limit:
         name = deployment.workload.name
-        yield f"{deployment.longest:,} tokens are more than the {limit:,} that {name} is made for"
+        yield f"{deployment.longest:,} tokens are more than the {limit:,} that {name} supports"
     if cut := int(np.count_nonzero(load.input_tokens + load.output_tokens > deployment.longest)):
         yield f"{cut:,} requests stop early, at --max-model-len {deployment.longest}"
     if deployment.crosses_servers:
-        yield "each layer's collectives cross between servers, which no measured run of a server did"
+        yield "each layer's collectives cross between servers, and no measured serving run checks that case"
 
 
 def _notes(deployment: Deployment) -> Iterator[str]:
@@ -132,5 +135,5 @@ def _notes(deployment: Deployment) -> Iterator[str]:
     yield from (note for note in deployment.workload.notes if "weights with a scale" in note)
     if not deployment.table.is_measured:
         name = deployment.fleet.device.name
-        yield f"no kernel of a serving engine was measured on {name}, so it borrows from other GPUs"
+        yield f"no serving kernels were measured on {name}, so its times are scaled from other GPUs"
     yield NOT_MODELLED

@@ -103,7 +103,7 @@ def _load(given: Mapping[str, Any], seed: int) -> Load:
     check_count("--concurrency", concurrency)
     if rate is not None and concurrency:
         raise InputError(
-            "--rate sends requests on a schedule, and --concurrency when others end; give one of them"
+            "--rate and --concurrency are two different ways to send requests; give only one of them"
         )
     if rate is not None and not (_LEAST_RATE <= rate <= _MOST_RATE and math.isfinite(rate)):
         raise InputError(
@@ -135,7 +135,7 @@ def decoding_step(source: Model | Workload, given: Mapping[str, Any]) -> Workloa
     """The model in the engine and the types that were asked for."""
     model = source.model if isinstance(source, Workload) else source
     if not isinstance(model, HfModel):
-        raise InputError("a server runs a language model; give hf:ORG/NAME or hf:FOLDER")
+        raise InputError("serving needs a language model; give hf:ORG/NAME or hf:FOLDER")
     own = source.bindings if isinstance(source, Workload) else Bindings()
     asked = {key: getattr(own, key) for key in OF_THE_MODEL[1:]} | {
         key: given[key] for key in OF_THE_MODEL if key in given
@@ -143,7 +143,7 @@ def decoding_step(source: Model | Workload, given: Mapping[str, Any]) -> Workloa
     facts = model.as_class(asked["architecture"]).facts
     if not facts.generates or facts.has_encoder:
         raise InputError(
-            f"{model.name} is a {facts.architecture}, and only models with a decoder alone are served"
+            f"{model.name} is a {facts.architecture}, and only decoder-only models can be served"
         )
     context = min(_USUAL_CONTEXT, (facts.context_limit or 2 * _USUAL_CONTEXT) - 1)
     dims = {"batch": 1, "seq": 1, "context": context}

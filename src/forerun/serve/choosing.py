@@ -64,7 +64,7 @@ def recommendation(search: Search, asked: Asked, evaluate: Evaluate) -> Recommen
         if key in each
     }
     warnings = [
-        f"nothing on {fleet.device.name} will do: {reasons.get(kind, 'the weights do not fit')}"
+        f"no layout on {fleet.device.name} works: {reasons.get(kind, 'the weights do not fit')}"
         for kind, fleet in enumerate(search.fleets)
         if kind not in bests
     ]
@@ -79,7 +79,10 @@ def recommendation(search: Search, asked: Asked, evaluate: Evaluate) -> Recommen
 
 
 def _too_small(search: Search) -> str:
-    return f"these devices cannot hold the weights of {search.workload.name}; give more, or a smaller --dtype"
+    return (
+        f"these devices cannot hold the weights of {search.workload.name}; give more devices, or a smaller "
+        "--dtype"
+    )
 
 
 def _cost(search: Search, kind: int, devices: int | None) -> float:

@@ -27,7 +27,7 @@ from forerun.units import format_bytes, format_time
 
 _FEWEST_TO_SATURATE, _MOST_TO_SATURATE, _ROUNDS_TO_SATURATE = 240, 12_000, 6
 _BISECTIONS = 9
-_STOPS = ("the load", "the GPU's time", "--max-num-seqs", "the cache")
+_STOPS = ("the load", "GPU time", "--max-num-seqs", "the KV cache")
 
 
 class Limits(NamedTuple):
@@ -114,9 +114,11 @@ class Deployment:
         )
         weights = f"{format_bytes(replica.weight_bytes.max())} of weights on a device"
         if replica.cache_bytes.min() > 0:
-            cause = f"the cache holds {replica.room_tokens:,} tokens, and a request may have {self.longest:,}"
+            cause = (
+                f"the KV cache holds {replica.room_tokens:,} tokens, and a request may have {self.longest:,}"
+            )
         else:
-            cause = f"{weights} leave no room for a cache"
+            cause = f"{weights} leave no room for a KV cache"
         remedy = self._nearest_with_room() if suggest else ""
         if self.settings.max_model_len and replica.room_tokens > 0:
             remedy = f"--max-model-len {replica.room_tokens} fits" + (f", and {remedy}" if remedy else "")
@@ -226,7 +228,7 @@ def deployed(
     """`sizes` has those that were given. Tensors, and then copies, take the devices that are left."""
     if not GpuCosts.serves(fleet.device):
         raise InputError(
-            f"{fleet.device.name} is no GPU with rates; name one with --on, as in --on 4xh100-sxm"
+            f"{fleet.device.name} is not a GPU with known rates; name one with --on, as in --on 4xh100-sxm"
         )
     server_of(workload.bindings.engine or "", fleet.device, settings)  # refuses an engine that serves nothing
     pp, dp = sizes.get("pp", 1), sizes.get("dp", 1)

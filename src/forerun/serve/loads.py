@@ -138,7 +138,9 @@ def drawn_load(
     """Without a rate or a concurrency, all requests come at once."""
     bounds = bounds_of("--input-tokens", input_tokens), bounds_of("--output-tokens", output_tokens)
     if not (rate or concurrency or requests) and rate is None:
-        raise InputError("say how requests come: --rate R a second, --concurrency N, or --requests N at once")
+        raise InputError(
+            "say how requests arrive: --rate R per second, --concurrency N, or --requests N all at once"
+        )
     count = requests or (usual_count(rate) if rate else min(_ROUNDS * (concurrency or 1), MOST_REQUESTS))
     inputs, outputs = (
         np.random.default_rng([seed, stream]).integers(low, high, count, np.int32, endpoint=True)

@@ -118,7 +118,7 @@ def _tensorrt_llm(version: tuple[int, ...], device: Device) -> Server:
 def server_of(engine: str, device: Device, given: Settings) -> Server:
     name = engine.partition("@")[0]
     if name not in SERVERS:
-        raise InputError(f"--engine {name} serves no requests; the choices are {', '.join(SERVERS)}")
+        raise InputError(f"--engine {name} is not a serving engine; the choices are {', '.join(SERVERS)}")
     usual = {"vllm": _vllm, "sglang": _sglang}.get(name, _tensorrt_llm)(version_of(engine), device)
     stated = {
         "token_budget": given.max_num_batched_tokens,

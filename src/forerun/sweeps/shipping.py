@@ -88,5 +88,8 @@ def _job(packed: bytes) -> Job:
     job = SweepJob(*unpack(core))
     job.sites = {site: unpack(data) for site, data in sites.items()}
     if job.signature(pilot) != signature:
-        raise InputError("it counts the model differently; give it the same forerun and the same op rules")
+        raise InputError(
+            "it counts the model's work differently; give it the same version of forerun and the same op "
+            "rules"
+        )
     return job

@@ -25,7 +25,9 @@ _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 def check_workers(workers: int | None, executor: object, scheduler: str | None) -> None:
     if sum(engine is not None for engine in (workers, executor, scheduler)) > 1:
-        raise InputError("--workers are local processes, so they cannot go with --scheduler or an executor")
+        raise InputError(
+            "--workers starts local processes, so it cannot be used with --scheduler or an executor"
+        )
     if executor is not None and not hasattr(executor, "submit"):
         raise InputError(f"executor must be a concurrent.futures.Executor or a Dask Client, not {executor!r}")
     if workers is not None and workers < 1:
@@ -50,7 +52,7 @@ def run_on_processes(job: Job, chunks: Sequence[Chunk], packed: bytes, most: int
                 done.put(child.call(work, packed, chunk))
         except (InputError, OSError) as error:
             if not stopped.is_set():
-                logging.getLogger("forerun").info("going on with one process fewer: %s", error)
+                logging.getLogger("forerun").info("continuing with one process fewer: %s", error)
         finally:
             if chunk:
                 waiting.append(chunk)

@@ -82,11 +82,11 @@ class CalibratedCosts(CostModel):
         if unrest := disturbance(min(shares, default=1)):
             doubts.append(f"the machine was busy while ops were probed ({unrest}); delete {probes_folder()}")
         if self.chosen and not self._made_here and any(device.like == LOCAL for device in self.devices):
-            doubts.append(f"times are for the calibrated machine ({_machine(made)}), not for this one")
+            doubts.append(f"the times are for the calibrated machine ({_machine(made)}), not for this one")
         if self.probed and (reason := self._cannot_probe()):
-            doubts.append(f"nothing was probed, as {reason}")
+            doubts.append(f"no ops were probed, because {reason}")
         if made.gpu and any(device.tf32 for device in self.devices):
-            doubts.append("the calibration is of products without TF32, so --tf32 changes nothing")
+            doubts.append("the calibration was made without TF32, so --tf32 changes nothing")
         return doubts
 
     def to_probe(self) -> dict[int, list[Op]]:
@@ -138,7 +138,7 @@ class CalibratedCosts(CostModel):
             ]
         remedy = "; it cannot be timed alone either" if self.probed else "; --probe times it"
         remedy = "" if self._cannot_probe() else remedy
-        return [f"the calibration has no curve for this model's {op.type}, so its time is a guess{remedy}"]
+        return [f"the calibration does not cover this model's {op.type}, so its time is a guess{remedy}"]
 
     def relative_range(self, times: Sequence[tuple[Op, Device, int]]) -> tuple[float, float] | None:
         """Curves miss independently of each other, and the machine's pace moves all of them together."""
@@ -209,7 +209,7 @@ class CalibratedCosts(CostModel):
         reading = self._read(op, threads, roughly=True)
         if reading := reading or self._curves[threads].read(self.guess(op), roughly=True):
             return reading
-        raise InputError(f"the calibration has no curve to price {op.type} by; calibrate again")
+        raise InputError(f"the calibration does not cover {op.type}; calibrate again")
 
     def _mismatches(self, threads: int) -> list[str]:
         made, here = self.calibration, self.installed

@@ -22,7 +22,7 @@ _GUESSED_SPREAD = math.log(3)
 _OTHER_MAKER_SPREAD = math.log(2)
 _FITTED_LAUNCH_NS = 2000  # the part of each fitted time that `Device.launch_ns` stands for
 _TRUST_IN_A_TWIN = 0.95
-_CAVEAT = "kernel times follow public measurements, each of a kernel alone"
+_CAVEAT = "times are fitted to public measurements of individual kernels"
 
 
 class GpuCosts(Roofline):
@@ -163,5 +163,5 @@ def _remark(device: Device) -> str:
         )
     if device.like:
         return ""
-    advice = "" if maker else ', and an architecture such as "8.9" would tell which are most like it'
-    return f"{name} is not in the catalogue, so it borrows from NVIDIA GPUs that were measured{advice}"
+    advice = "" if maker else '; give it an architecture such as "8.9" to select the closest ones'
+    return f"{name} is not in the catalogue, so its times are scaled from measured NVIDIA GPUs{advice}"

@@ -15,15 +15,16 @@ from forerun.graph.work import Attention, Experts, Free, Launches, Unknown, Work
 from forerun.hardware.architectures import architecture_of
 from forerun.hardware.cluster import Device
 from forerun.hardware.constants import serving_constants, whole_run_constants
+from forerun.notes import StandingNote
 
 # Autocast's casts are queued from inside the op that needs them, with no Python in between.
 _HOST_SHARES = {"cast": 0.25}
 _SERVED = "served"
-_CHECKED = "times follow public measurements of kernels, and of whole vision models and encoders"
+_CHECKED = StandingNote("times are fitted to public measurements of kernels, vision models and encoders")
 _CAVEATS = {
     "": "",
-    _SERVED: "this is the GPU's time for one step; `forerun serving` adds the host, the queue and the cache",
-    "other": "times follow public measurements of kernels; few or no whole runs check this engine",
+    _SERVED: "this is the GPU time of one step; `forerun serving` adds scheduling and queueing",
+    "other": "times come from kernel measurements; few or no whole runs of this engine check them",
 }
 
 
@@ -38,7 +39,8 @@ class EngineCosts(CostModel):
         self._engine, self._constants = engine, constants or whole_run_constants()
         self._kernels, self._roofline = GpuCosts(library=engine.library, devices=devices), Roofline()
         basis, *remarks = self._kernels.caveat.split("; ")
-        self.caveat = "; ".join((_CAVEATS.get(engine.evidence, _CHECKED) or basis, *remarks))
+        method = _CAVEATS.get(engine.evidence, _CHECKED) or StandingNote(basis)
+        self.caveat = "; ".join((method, *remarks)) if remarks else method
 
     def host_ns(self, op: Op, device: Device) -> int:
         if op.implicit or isinstance(op.work, Free) or device.kind != "gpu" or not GpuCosts.serves(device):

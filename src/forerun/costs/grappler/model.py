@@ -24,7 +24,7 @@ def is_persistent(op: Op) -> bool:
 
 
 class GrapplerCosts(CostModel):
-    caveat = "times follow Grappler's rules, which know no vector or matrix units, fusion or launch time"
+    caveat = "times follow Grappler's rules, which ignore vector and matrix units, fusion and launch time"
 
     def __init__(
         self, name: str, by_type: Mapping[str, Rule], weights: Mapping[str, int], *, control_travels: bool
@@ -66,8 +66,8 @@ class GrapplerCosts(CostModel):
     def warnings(self, op: Op, device: Device) -> list[str]:
         if op.domain == "tensorflow" and op.type.endswith(("PartitionedCall", "If", "While")):
             return [
-                f"Grappler's rules take a {op.type} as one op, so all that is inside it is missing from the "
-                "time, the memory and the counts; any other --costs includes it"
+                f"Grappler's rules treat a {op.type} as one op, so its contents are missing from the time, "
+                "the memory and the counts; any other --costs includes them"
             ]
         failure = self.count(op)[0].failure
         return [f"Grappler's rule charges nothing for a {op.type} because {failure}"] if failure else []

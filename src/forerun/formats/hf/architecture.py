@@ -41,7 +41,9 @@ def build(configuration: Mapping[str, Any], dtype: str) -> Any:
         nearest = suggest(model_type, transformers.CONFIG_MAPPING.keys(), or_list=False)
         remedy = f"upgrade transformers{nearest}"
         if "auto_map" in configuration:
-            remedy = "it brings its own code, which forerun never runs; export it to a .pt2 file yourself"
+            remedy = (
+                "it needs its own remote code, which forerun never runs; export it to a .pt2 file yourself"
+            )
         version = transformers.__version__
         raise InputError(f'transformers {version} has no model type "{model_type}": {remedy}')
     with _confined(), TemporaryDirectory() as folder:
@@ -142,7 +144,7 @@ def _class_of(config: Any) -> Any:
         mappings.insert(0, auto.MODEL_FOR_CAUSAL_LM_MAPPING)
     if usual := next(filter(None, (_mapped(mapping, config) for mapping in mappings)), None):
         return usual
-    raise InputError("its config.json names no class of transformers; choose one with --architecture")
+    raise InputError("its config.json names no transformers class; choose one with --architecture")
 
 
 def _mapped(mapping: Any, config: Any) -> Any:
@@ -162,7 +164,9 @@ def _chosen_class(config: Any, name: str) -> tuple[Any, Any]:
         each for each in package.__all__ if re.search("Model|For[A-Z]", each) and "PreTrained" not in each
     ]
     nearest = suggest(name, ["base", *sorted(classes)])
-    raise InputError(f'--architecture "{name}" is no class for a model of type {config.model_type}{nearest}')
+    raise InputError(
+        f'--architecture "{name}" is not a class for a model of type {config.model_type}{nearest}'
+    )
 
 
 def _takes(model: Any, argument: str) -> bool:
@@ -173,7 +177,7 @@ def _inputs(model: Any) -> list[str]:
     """What the first pass is given. A model that can also look at pictures is given text alone."""
     main = model.main_input_name
     if main not in _MAIN_INPUTS:
-        raise InputError(f'forerun cannot make up its input "{main}"; export it to a .pt2 file yourself')
+        raise InputError(f'forerun cannot generate its input "{main}"; export it to a .pt2 file yourself')
     if model.config.is_encoder_decoder and _takes(model, "decoder_input_ids"):
         return [main, "decoder_input_ids"]
     has_both = hasattr(model.config, "vision_config") and _takes(model, "input_ids")
@@ -234,7 +238,10 @@ def facts_of(model: Any, configuration: Mapping[str, Any]) -> Facts:
         limit = _stretched(limit, getattr(text, "rope_parameters", None) or {})
     warnings = []
     if defaults := _default_sizes(model.config, configuration):
-        warnings.append(f"config.json leaves sizes to the defaults of transformers: {', '.join(defaults)}")
+        warnings.append(
+            "config.json leaves out some sizes, so the defaults of transformers are used: "
+            f"{', '.join(defaults)}"
+        )
     return Facts(
         architecture=type(model).__name__,
         differs_in_float16=bool(_kept_in_float32(model, in_float16=True)),
@@ -257,14 +264,17 @@ def _notes(model: Any, configuration: Mapping[str, Any], generates: bool) -> Ite
     if CHOSEN_CLASS in configuration and (named := configuration.get("architectures")) and name not in named:
         yield f"config.json names {named[0]}; to run that, add --architecture {named[0]}"
     elif name.endswith(("ForMaskedLM", "ForPreTraining")):
-        yield "its head runs too; for embeddings, leave that out with --architecture base"
+        yield "the model's head is included; for embeddings, leave it out with --architecture base"
     if generates and hasattr(config, "vision_config") and "pixel_values" not in inputs:
-        yield "the input is text alone; the weights for pictures are held in memory, and idle"
+        yield "the input is text only; the vision weights are held in memory but not used"
     if "input_features" in inputs and hasattr(config, "max_source_positions"):
         seconds = 2 * config.max_source_positions / _AUDIO_FRAMES_PER_SECOND
         yield f"each clip is {seconds:g} s of audio, and a shorter one is padded to that"
         if generates:
-            yield "a clip of N tokens takes the time to the first token, and N - 1 steps of --mode decode"
+            yield (
+                "a clip that gives N tokens takes the time to the first token plus N - 1 steps of --mode "
+                "decode"
+            )
 
 
 def first_inputs(model: Any, sizes: Mapping[str, Any], make: Maker) -> dict[str, Any]:
@@ -298,7 +308,7 @@ def cache_in(output: Any) -> tuple[str, Any] | None:
 def next_inputs(model: Any, first_output: Any, sizes: Mapping[str, Any], make: Maker) -> dict[str, Any]:
     """For a pass that goes on from the first."""
     if not (cache := cache_in(first_output)):
-        raise InputError("it keeps no cache that forerun knows, so only --mode prefill and train work")
+        raise InputError("forerun does not know its kind of cache, so only --mode prefill and train work")
     name = _inputs(model)[-1]
     inputs = {name: make(name, (sizes["batch"], sizes["seq"]), torch.int64), cache[0]: cache[1]}
     if name == "decoder_input_ids":

@@ -57,7 +57,9 @@ def checkpoint_of(configuration: Stated) -> Checkpoint:
     except InputError as error:
         raise InputError(f"its {QUANTISATION} {error}") from None
     except (TypeError, ValueError, LookupError, AttributeError) as error:
-        raise InputError(f"its {QUANTISATION} is not as its method writes it ({error!r})") from None
+        raise InputError(
+            f"its {QUANTISATION} is not in the form that its quantisation method writes ({error!r})"
+        ) from None
 
 
 def _quantised(stated: Stated, dtype: str | None) -> Checkpoint:
@@ -70,7 +72,7 @@ def _quantised(stated: Stated, dtype: str | None) -> Checkpoint:
             quantisation = Quantisation(_integers(bits, stated.get("group_size", BLOCK), 32))
         taken = f"as {bits}-bit integers" if quantisation else "unquantised; give the nearest with --dtype"
         doubts.append(
-            f"the checkpoint is quantised by {named}, which is not known, so it is predicted {taken}"
+            f"the checkpoint is quantised by {named}, which forerun does not know, so it is predicted {taken}"
         )
     if (stated.get("sparsity_config") or {}).get("format", "dense") != "dense":
         doubts.append("the checkpoint is also sparse, but is predicted dense")
@@ -80,7 +82,7 @@ def _quantised(stated: Stated, dtype: str | None) -> Checkpoint:
     quantisation = quantisation._replace(rules=(*spared, *quantisation.rules))
     for rule in quantisation.rules:
         _check_pattern(rule.pattern)
-    warnings = ["bitsandbytes' kernels are slower than the fused ones that are priced"] * (
+    warnings = ["bitsandbytes' kernels are slower than the fused kernels that this prediction assumes"] * (
         read is _bitsandbytes
     )
     dtype = dtype or ("float16" if scheme.dtype.startswith("int") else "bfloat16")
@@ -107,11 +109,11 @@ def _names(listed: Any) -> list[str]:
 
 def _check_pattern(pattern: str) -> None:
     if len(pattern) > _MOST_PATTERN or _NESTED_REPEAT.search(pattern) or pattern.count("*") > 6:
-        raise InputError(f'has a pattern that is too involved to match: "{pattern[:60]}"')
+        raise InputError(f'has a pattern that is too complex to match: "{pattern[:60]}"')
     try:
         re.compile(pattern[3:] if pattern.startswith("re:") else "")
     except re.error as error:
-        raise InputError(f'has "{pattern}", which is no regular expression ({error})') from None
+        raise InputError(f'has "{pattern}", which is not a regular expression ({error})') from None
 
 
 def _cache_type(stated: Stated) -> str | None:
@@ -128,7 +130,7 @@ def _extent(size: Any) -> int:
 
 def _integers(bits: Any, group: Any, scale_bits: float, column_bits: int = 0) -> Scheme:
     if not 2 <= (bits := int(bits)) <= 8:
-        raise InputError(f"has weights of {bits} bits, and 2 to 8 are known")
+        raise InputError(f"has weights of {bits} bits, and only 2 to 8 are supported")
     return Scheme("int4" if bits <= 4 else "int8", bits, 1, _extent(group), scale_bits, column_bits)
 
 

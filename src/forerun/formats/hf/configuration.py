@@ -33,8 +33,8 @@ _LANGUAGE_HEAD = re.compile("LM|PreTraining|ConditionalGeneration")
 _MODULES_THAT_USE_A_HEAD = re.compile("MLM|Splade|sparse_encoder|cross_encoder")
 _OR_FOLDER = f"or put its {_FILE} in a folder and name it as hf:FOLDER"
 _REMEDIES = {
-    401: "log in again with `hf auth login`, and see that HF_TOKEN holds no old token",
-    403: "see on the hub whether you and your token may read it",
+    401: "log in again with `hf auth login`, and check that HF_TOKEN is not an old token",
+    403: "check on the hub that your account and token may read it",
     404: "check the name",
 }
 _DIFFUSERS = (
@@ -155,8 +155,8 @@ def _load(path: Path) -> dict[str, Any]:
         if "peft_type" in configuration or path.name == "adapter_config.json":
             base = configuration.get("base_model_name_or_path") or "ORG/NAME"
             raise InputError(
-                f"this is a PEFT adapter, not a model; predict its base model, hf:{base}, "
-                "which costs what the two do once they are merged"
+                f"this is a PEFT adapter, not a model; predict its base model, hf:{base}, which costs the "
+                "same as the merged model"
             )
         raise InputError('it has no "model_type", so it is not the configuration of a transformers model')
 

@@ -27,8 +27,8 @@ _MOST_TRACES_AHEAD = 4
 _SECONDS_AHEAD = 12
 _LONGEST = 2**24
 _LOOPS = (
-    "its plain PyTorch code loops over tokens or chunks: that is slower than the kernels made for it, "
-    "and each length needs a trace of its own"
+    "the model's plain PyTorch code loops over tokens or chunks, which is slower than its dedicated "
+    "kernels, and each length must be traced separately"
 )
 
 
@@ -63,7 +63,7 @@ class TraceLibrary:
             if not self.find(variant, symbols):
                 trace(variant, symbols)
         if not (path := self.find(variant, symbols)):
-            raise InputError(f"the trace of {self._name} does not hold at the sizes that it was made for")
+            raise InputError(f"the trace of {self._name} is not valid at the sizes that it was made for")
         # A damaged file is forgotten, and traced again.
         return self._store.load(path, engine) or self.template(variant, symbols, engine)
 

@@ -15,11 +15,13 @@ from forerun.formats.hf.setting import TRACED_DTYPE, Facts, Setting, Variant, se
 from forerun.formats.torch.ops import OpMaker
 from forerun.graph.quantisation import Quantisation
 from forerun.graph.workload import Bindings, Model, Workload
+from forerun.notes import StandingNote
 
 _NOTES = {
-    "serving": "serving: attention, norms and activations are fused, the cache is written in place and holds "
-    "just these tokens, and only the last token gets logits",
-    "experts": "tokens are taken to spread evenly over the experts; all are held, and those in use are read",
+    "serving": "a serving engine fuses attention, norms and activations, updates the KV cache in place, "
+    "sizes it for just these tokens, and computes logits only for the last token",
+    "experts": "tokens are assumed to spread evenly over the experts; all experts are held in memory, "
+    "and only the active ones are read",
 }
 
 
@@ -120,9 +122,9 @@ class HfModel(Model):
             name=self.name,
             warnings=(*warnings, *workload.warnings),
             notes=(
-                f"traced as {self.facts.architecture}, for inputs without padding",
+                StandingNote(f"the model was traced as {self.facts.architecture}, with unpadded inputs"),
                 *self.facts.notes,
-                *(_NOTES[topic] for topic in topics if topic in _NOTES),
+                *(StandingNote(_NOTES[topic]) for topic in topics if topic in _NOTES),
             ),
             model=self,
             bindings=replace(

@@ -9,15 +9,17 @@ from forerun.formats.hf.eager import Held, holding_idle, keys_and_values, needed
 from forerun.formats.torch.outline import DONE, Call, Meta, Outline, Source, own_signature
 
 _TOKENS = re.compile(r"\b(length|seq)\b")
-_OWN_ATTENTION = "this architecture has its own attention code, which is not taken as fused"
+_OWN_ATTENTION = "this architecture has its own attention code, which is predicted unfused"
 _LEARNT_MASK = (
     "its attention has a learnt mask; all keys are counted, though an engine may skip the masked ones"
 )
 _EXPANDS = "its latent attention is counted on expanded keys and values, which an engine may avoid"
 _UNMEASURED_SCANS = (
-    "no kernel of its recurrent layers was measured, so they are priced as products, and may be slower"
+    "its recurrent layers have no measured kernels, so they are timed as matrix multiplies and may be slower"
 )
-_OWN_EXPERTS = "its experts have their own code, and are counted as that runs them, not as an engine would"
+_OWN_EXPERTS = (
+    "its experts have their own code, so they are counted as that code runs them, not as an engine would"
+)
 
 Tensors = Sequence[tuple[str, Meta]]
 

@@ -112,9 +112,12 @@ def _doubts(name: str, facts: Facts, mode: str, dims: Mapping[str, int]) -> Iter
     new = dims.get("seq", 0)
     tokens = new + dims.get("context", 0)
     if facts.context_limit and tokens > facts.context_limit:
-        yield f"{tokens:,} tokens are more than the {facts.context_limit:,} that {name} is made for"
+        yield f"{tokens:,} tokens are more than the {facts.context_limit:,} that {name} supports"
     if new > 1 and mode == "decode":
-        yield f"each step takes {new:,} new tokens at once; ordinary generation has seq 1, and grows context"
+        yield (
+            f"each step processes {new:,} new tokens at once; for ordinary generation, leave seq at 1 and "
+            "set context"
+        )
     if new > 1 and mode == "prefill" and facts.has_encoder and facts.generates:
         remedy = "give source alone" if "source" in dims else "leave out seq"
         yield f"the decoder takes {new:,} tokens at once; for the start of generation, {remedy}"

@@ -141,5 +141,5 @@ class _Session:
         head = [calls[region.start].layer for region in self._watcher.regions if region.kind == "head"]
         doubts = []
         if layers := list(dict.fromkeys(layer or "the model" for layer in recording.data_branches)):
-            doubts.append(f"a test on data is taken to be false in {some_of(layers, 2)}")
+            doubts.append(f"a data-dependent condition in {some_of(layers, 2)} is assumed to be false")
         return Outline(list(recording.sources), calls, results, doubts, gradients=gradients, heads=head)

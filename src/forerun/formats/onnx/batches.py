@@ -32,7 +32,7 @@ class Rebatch(NamedTuple):
     @property
     def note(self) -> str:
         rewritten = f", with the literal shapes of {len(self.targets):,} of its nodes rewritten"
-        return f"the file has a batch of {self.old:,}; this is for {self.new:,}" + (
+        return f"the file has a batch of {self.old:,}; this prediction is for {self.new:,}" + (
             rewritten if self.targets else ""
         )
 
@@ -70,8 +70,8 @@ class Rebatcher:
 
     def _refusal(self, cause: str) -> InputError:
         return InputError(
-            f"{flag('dim', BATCH, self._new)}: the file has a batch of {self._old}, and {cause}; "
-            "export the model at that batch, or with an open one"
+            f"{flag('dim', BATCH, self._new)}: the file has a batch of {self._old}, and {cause}; export "
+            "the model at that batch, or with a dynamic one"
         )
 
     def _dims(self, tensor: str) -> Dims:

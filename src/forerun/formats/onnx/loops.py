@@ -201,9 +201,9 @@ def repeat(walk: Walk, loop: Loop) -> Repetition:
         carried = [replace(fact, constant=False) for fact in followed[-1].carried]
         stacked = [trip.stacked for trip in followed]
         uneven = len({_cost_of_tensors(trip.trace) for trip in followed}) > 1
-        how = f"all are costed as trip {nearest + 1}, the nearest to the mean"
+        how = f"all are timed like trip {nearest + 1}, which is nearest to the mean"
     else:
-        uneven, how = not steady, "all are costed as the first, as they are too many to follow"
+        uneven, how = not steady, "all are timed like the first, because there are too many to follow"
         if not steady:
             carried = [Fact(common_spec(pair)) for pair in zip(initial, carried, strict=True)]
     if uneven:

@@ -103,7 +103,7 @@ class OnnxModel(Model):
         optional = dict.fromkeys(
             name for names in tested for name in names if name in inputs and name in needed
         )
-        warnings += [f'optional input "{name}" is taken as given' for name in optional]
+        warnings += [f'optional input "{name}" is assumed to be given' for name in optional]
         warnings += [f"{flag('dim', name, bindings.dims[name])} has no effect" for name in dimensions.unused]
         # A runtime reaches inner tensors only in a model that was cut at them.
         is_cut = fed.difference(self.outline.overridable) or not set(wanted).issubset(main.outputs)

@@ -53,7 +53,8 @@ def parse(model: onnx.ModelProto, source: Path | None) -> Outline:
     opset, newest = opsets.get(ONNX_DOMAIN, OLDEST_OPSET), onnx.defs.onnx_opset_version()
     if opset < OLDEST_OPSET:
         raise InputError(
-            f"it has opset {opset}, and the oldest that is read is {OLDEST_OPSET}; try onnx.version_converter"
+            f"it has opset {opset}, and the oldest that forerun reads is {OLDEST_OPSET}; try "
+            "onnx.version_converter"
         )
     too_new = f"opset {opset} is read as {newest}, the newest that the installed onnx package knows"
     warnings = [too_new] if opset > newest else []

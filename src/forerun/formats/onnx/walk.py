@@ -148,8 +148,8 @@ class Walk:
             op, reads = _holding(op, held), (*reads, *(node.outputs[0] for node in held))
         if step.bodies:
             self.trace.warnings.append(
-                f'the work in the subgraphs of {step.type} "{step.name}" is not counted, only one reading '
-                "of their weights; to predict a subgraph, save it as a model of its own"
+                f'the work in the subgraphs of {step.type} "{step.name}" is not counted, except for '
+                "reading their weights once; to predict a subgraph, save it as a separate model"
             )
         self.trace.nodes.append(
             Node(step.name, op, tuple(filter(None, reads)), step.outputs, layer=step.layer)

@@ -43,7 +43,11 @@ def absent_weights(model: onnx.ModelProto, source: Path | None) -> list[str]:
 
 def stand_in_warnings(absent: list[str]) -> list[str]:
     cause = f"the data of {some_of(absent, 3)} is not in the model's folder"
-    return [f"{cause}, so random weights stand in: times hold, but outputs mean nothing"] if absent else []
+    return (
+        [f"{cause}, so random weights are used: the times are valid, but the outputs mean nothing"]
+        if absent
+        else []
+    )
 
 
 def stand_in(tensor: TensorProto) -> bytes:

@@ -27,7 +27,7 @@ from forerun.graph.tensor import TensorSpec
 from forerun.graph.work import Unknown
 from forerun.graph.workload import Workload
 
-_WAY_ON = "export it with an open batch, as in tf.TensorSpec([None, ...])"
+_WAY_ON = "export it with a dynamic batch, as in tf.TensorSpec([None, ...])"
 _BACK_TO_AN_IMAGE = ("Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput")
 _MAKERS = ("Tile", "BroadcastTo", "Fill", "Random", "StatelessRandom", "TruncatedNormal")
 _DESCRIBING = kinds.DESCRIBING | {"TensorListLength", "TensorListElementShape", "TensorArraySizeV3"}
@@ -84,7 +84,7 @@ def check_own_batch(workload: Workload) -> None:
     for op in workload.graph.ops:
         fixed = op.type in kinds.PLACEHOLDERS and fixed_batch([op])
         if fixed and op.outputs[0].dims[:1] != (fixed,):
-            raise InputError(f"{workload.name} runs with a batch of {fixed} alone; to run another, {_WAY_ON}")
+            raise InputError(f"{workload.name} runs only with a batch of {fixed}; to run another, {_WAY_ON}")
 
 
 def with_open_batch(

@@ -54,7 +54,9 @@ def bind_inputs(
     if batch is None and len(set(implied.values())) == 1:
         batch = next(iter(implied.values()))
     elif batch is not None and not batched:
-        warnings.append(f"{flag('dim', BATCH, batch)} has no effect, as no input's first dimension is open")
+        warnings.append(
+            f"{flag('dim', BATCH, batch)} has no effect, because no input has a dynamic first dimension"
+        )
     if batch is None and not bindings.unknown_as_one:
         batch, batched = 1, [node for node in batched if helpful[node] and node not in given]
         if batched:

@@ -152,7 +152,7 @@ class TensorFlowModel(Model):
                 raise messages.open_feed(name, spec.shape)
         if self.meta_graphs:
             known = "; ".join(",".join(each.tags) for each in self.meta_graphs)
-            said = f"the graph tagged {','.join(self.tags)} is taken; --tags chooses among {known}"
+            said = f"the graph tagged {','.join(self.tags)} is used; --tags chooses among {known}"
             (warnings if is_assumed else notes).append(said)
         if inline:
             warnings += _unsized_tables(body)
@@ -248,7 +248,11 @@ def _stored(body: Body) -> list[int]:
 def _unsized_tables(body: Body) -> list[str]:
     tables = body.where(lambda kind: kind.type in kinds.TABLES and TABLE_BYTES not in kind.attributes)
     names = some_of(body.names[node] for node in tables)
-    return [f"the model does not say what lookup table {names} holds, so memory is too low"] if tables else []
+    return (
+        [f"the model does not say what lookup table {names} holds, so memory is underestimated"]
+        if tables
+        else []
+    )
 
 
 def _results(body: Body) -> list[int]:

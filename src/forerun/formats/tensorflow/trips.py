@@ -48,7 +48,7 @@ class TripCount(NamedTuple):
         text = partial(trips_statement, "loop", trips=trips, assumed=assumed, given=given, at_limit=trips > 1)
         yield Remark(node, name, text, assumed)
         if trips > 1 and any(map(_is_uneven, before, after)):
-            uneven = 'the trips of loop "{}" differ in size; all are costed as the first'
+            uneven = 'the trips of loop "{}" differ in size; all are timed like the first'
             yield Remark(node, name, uneven.format, is_warning=True)
 
 

@@ -96,7 +96,7 @@ class _Follower:
                 self._spread(call, tensor)
             for tensor in call.outputs:
                 if tensor in self._places and not self._is_explained(call, tensor):
-                    raise self.refusal("makes a tensor for that many samples alone", call)
+                    raise self.refusal("makes a tensor for exactly that many samples", call)
 
     def _mark(self, tensor: str, place: Place) -> None:
         self._places[tensor] = place

@@ -13,7 +13,7 @@ from forerun.formats.torch.storage import ENTRIES
 from forerun.graph.workload import Bindings
 
 _FIXED = (
-    "; the program was exported with fixed shapes. To open them, predict "
+    "; the program was exported with fixed shapes. To make them dynamic, predict "
     'torch.export.export(module, inputs, dynamic_shapes=({0: torch.export.Dim("batch")},))'
 )
 

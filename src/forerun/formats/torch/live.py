@@ -25,7 +25,7 @@ _REMEDIES = {
     "quantiz": "give the float model, or quantise it with torchao, or with torch.ao module by module",
     "backward|grad": 'give the forward pass alone, and add mode="train" for a training step',
     "nested": "pad the nested tensor, with torch.nested.to_padded_tensor",
-    "data-dependent": "write a test on data with torch.cond, or fix its outcome",
+    "data-dependent": "write a data-dependent condition with torch.cond, or make it constant",
 }
 
 

@@ -17,9 +17,9 @@ from forerun.formats.torch.outline import Storage
 _ROW_BYTES = 8  # a scale and a zero point
 _CONVOLUTION = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 _RECURRENT = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "bidirectional")
-_FULL_LENGTH = "packed sequences count at their padded length, which is the most that they can take"
+_FULL_LENGTH = "packed sequences count at their padded length, which is an upper bound"
 _FLOAT_ACTIVATIONS = (
-    "what flows between statically quantised modules counts as float32, at four times its size"
+    "tensors between statically quantised modules count as float32, at four times their real size"
 )
 
 

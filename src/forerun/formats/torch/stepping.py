@@ -65,11 +65,13 @@ def _record(module: Any, examples: Examples, symbols: Symbols, on_cpu: bool) -> 
     gradients = {name: gradient for name, gradient in zip(learnt, names[1:], strict=False) if gradient}
     recording, doubts = recorder.recording, []
     if layers := list(dict.fromkeys(layer or "the model" for layer in recording.data_branches)):
-        doubts.append(f"a test on data is taken to be false in {some_of(layers, 2)}")
+        doubts.append(f"a data-dependent condition in {some_of(layers, 2)} is assumed to be false")
     if idle := [name for name in learnt if name not in gradients]:
         doubts.append(f"no gradient reaches {some_of(idle, 2)}")
     if any(isinstance(part, torch.nn.RNNBase) for part in module.modules()):
-        doubts.append("recurrent layers are spelled out step by step, which is slower than their own kernels")
+        doubts.append(
+            "recurrent layers are unrolled step by step, which is slower than their dedicated kernels"
+        )
     results = tuple(filter(None, names))
     trace = Outline(recording.sources, recording.calls, results, doubts, gradients=gradients)
     outline = as_eager(trace, {}, recording.released)

@@ -123,7 +123,7 @@ def _wrapped(
             sized_by_pickle.append(name)
     if sized_by_pickle:
         doubts.append(
-            f"the file keeps a tensor subclass as a pickle, whose size stands for the tensor's "
+            "the file stores a tensor subclass as a pickle, whose size is used as the tensor's "
             f"({some_of(sized_by_pickle, 2)}); for exact bytes, give forerun.predict the module"
         )
     return storages
@@ -165,7 +165,8 @@ def _sparse(
                 enter(name, meta, _made_sparse(call, storages, maker))
         if call.signature.type.endswith(_SPARSE_PARTS) and not storages.keys().isdisjoint(call.inputs):
             doubts.append(
-                f'export gives the parts of a sparse tensor no size, so work on "{call.name}" is missed'
+                f'torch.export records no size for the parts of a sparse tensor, so work on "{call.name}" '
+                "is missed"
             )
     names = [name + ENTRIES for name in storages]
     if unknown := next((name for name in entries if name not in names), None):

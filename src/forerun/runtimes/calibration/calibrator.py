@@ -68,7 +68,9 @@ class Calibrator(ABC):
 
     def on(self, provider: str | None) -> "Calibrator":
         if plain_provider(provider) != CPU:
-            raise InputError(f"{TITLES[self.name]} can be calibrated only on the CPU; torch can on cuda too")
+            raise InputError(
+                f"{TITLES[self.name]} can be calibrated only on the CPU; torch can also be calibrated on cuda"
+            )
         return self
 
     def gpu(self) -> Gpu | None:
@@ -148,7 +150,7 @@ def timed_alone(calibrator: Calibrator, ops: Sequence[Op], threads: int) -> dict
 
     def make() -> dict[str, Alone]:
         missing = {key: op for op, key in keys.items() if key not in known}
-        logging.getLogger("forerun").info("timing the ops that have no curve: %d", len(missing))
+        logging.getLogger("forerun").info("timing %d ops that the calibration does not cover", len(missing))
         times = zip(missing, _times_ns(calibrator, list(missing.values()), threads), strict=True)
         share = cpu_share(threads)
         return known | {key: Alone(time_ns, share) for key, time_ns in times if time_ns is not None}

@@ -28,7 +28,7 @@ class TensorFlow(Runtime):
     def prepare(self, workload: Workload, inputs: Arrays, setup: Setup, folder: Path) -> Job:
         runtime_version(self.name)
         if plain_provider(setup.provider) != CPU:
-            raise InputError("TensorFlow is measured on the CPU alone; leave out --provider")
+            raise InputError("TensorFlow is measured only on the CPU; leave out --provider")
         graph, as_read, saved_model = workload.cut().graph, is_as_read(workload), _saved_model(workload)
         path = saved_model if saved_model and as_read and _loads_by_default(workload) else folder / "graph.pb"
         if path != saved_model:
@@ -36,7 +36,7 @@ class TensorFlow(Runtime):
         warnings = []
         if not saved_model and any(op.type in kinds.VARIABLES for op in graph.ops):
             warnings.append(
-                "the variables' values are not read, so random ones stand in: times hold all the same"
+                "the variables' values are not read, so random ones are used; this does not affect the times"
             )
         feeds = {tensor_name(name): array for name, array in inputs.items()}
         fetches = [tensor_name(name) for name in fetches_of(workload)]

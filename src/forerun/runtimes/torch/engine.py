@@ -80,8 +80,8 @@ def fast_path_warnings(module: Any) -> list[str]:
     if not any(getattr(layer, "batch_first", False) and not layer.training for layer in layers):
         return []
     return [
-        "torch may run this module's attention layers fused, and then skips what a padding mask hides; "
-        "predictions and the shares of ops are of the layers spelled out"
+        "torch may fuse this module's attention layers and skip padded tokens; predictions and op shares "
+        "are for the unfused layers"
     ]
 
 

@@ -75,7 +75,7 @@ class Torch(Runtime):
             return workload
         setting = model.setting(workload.bindings)
         if _is_cut(workload):
-            raise InputError("an hf: model is measured whole, so --feed and --fetch are for predict alone")
+            raise InputError("an hf: model is measured whole, so --feed and --fetch work only with predict")
         if setting.kind != "first" and setup.concurrency > 1:
             raise InputError("each such step changes a cache or the weights; leave out --concurrency")
         return for_processor(workload, on_cpu=on_cpu)
@@ -142,7 +142,7 @@ def _check_trust(model: TorchModel, setup: Setup) -> None:
 def _check_batch(model: TorchModel, workload: Workload) -> None:
     if fixed := model.changed_batch(workload.bindings):
         way_on = "export it with that batch" if model.module is None else "give example_inputs of that batch"
-        raise InputError(f"{model.name} runs with a batch of {fixed} alone; to run another, {way_on}")
+        raise InputError(f"{model.name} runs only with a batch of {fixed}; to run another, {way_on}")
 
 
 def _is_cut(workload: Workload) -> bool:
