@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NEWEST_PYTHON ?= python3.14
+WORKERS ?= auto
 
 .PHONY: demo test test-newest check
 
@@ -10,13 +11,14 @@ demo: $(VENV)/installed
 
 # Tests that need an extra are skipped without it.
 test: $(VENV)/installed-dev
-	$(BIN)/pytest -q -n auto --dist loadfile
+	$(BIN)/pytest -q -n $(WORKERS) --dist loadfile
 
-# With no extra but ONNX Runtime, and without the browser and the linters.
+# With no extra but ONNX Runtime, and without the browser and the linters. The property tests are left out:
+# they check algorithms, and the tests by example run the same code.
 test-newest:
 	$(NEWEST_PYTHON) -m venv build/newest
-	build/newest/bin/pip install --quiet --no-compile --editable '.[onnxruntime]' hatchling hypothesis pytest pytest-timeout pytest-xdist
-	build/newest/bin/pytest -q -n auto --dist loadfile
+	build/newest/bin/pip install --quiet --no-compile --editable '.[onnxruntime]' filelock hatchling hypothesis pytest pytest-timeout pytest-xdist
+	build/newest/bin/pytest -q -n $(WORKERS) --dist loadfile -m "not hypothesis"
 
 check: $(VENV)/installed-dev
 	$(BIN)/ruff check .

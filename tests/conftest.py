@@ -40,6 +40,12 @@ def _kernels_are_compiled_for_their_own_tests(request):
         yield
 
 
+@pytest.fixture
+def no_traces_ahead(monkeypatch):
+    """For a test of one size. Tracing for all other sizes too takes three times as long."""
+    monkeypatch.setattr("forerun.formats.hf.library._MOST_TRACES_AHEAD", 0)
+
+
 @dataclass
 class Finished:
     status: int

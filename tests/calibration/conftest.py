@@ -1,7 +1,9 @@
 import json
+import os
 import shutil
 
 import pytest
+from filelock import FileLock
 
 import forerun
 from forerun import files
@@ -10,9 +12,12 @@ from forerun.api.calibrating import calibrate
 
 @pytest.fixture(scope="session")
 def calibrated(tmp_path_factory):
-    """The file of one real calibration, as short as one can be."""
-    path = tmp_path_factory.mktemp("calibration") / "made.json"
-    calibrate(threads=1, output=path, duration=1)
+    """The file of one real calibration, as short as one can be. The workers of a parallel run share it."""
+    own = tmp_path_factory.getbasetemp()
+    path = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "calibration.json"
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            calibrate(threads=1, output=path, duration=1)
     return path
 
 

@@ -61,7 +61,7 @@ def test_counts_and_memory_equal_those_of_a_real_run(small, name, mode):
     assert found.devices["local"].peak_bytes == pytest.approx(peak_bytes, rel=0.1)
 
 
-def test_llama_70b_by_hand(tmp_path):
+def test_llama_70b_by_hand(tmp_path, no_traces_ahead):
     source = saved(LLAMA_70B, tmp_path)
     found = predicted(source, "4xh100-sxm", mode="decode", batch=32, context=1000)
     assert (found.parameters, found.parameter_bytes, found.fits) == (70_553_706_496, 141_107_412_992, True)

@@ -177,7 +177,7 @@ def test_a_damaged_description_is_one_line(cli, folder, stated):
 @pytest.mark.parametrize(
     ("layers", "experts", "stored"), [(24, 32, 13_761_264_768), (36, 128, 65_248_815_744)]
 )
-def test_gpt_oss_weighs_what_its_checkpoints_do(folder, layers, experts, stored):
+def test_gpt_oss_weighs_what_its_checkpoints_do(folder, layers, experts, stored, no_traces_ahead):
     sizes = {"model_type": "gpt_oss", "num_hidden_layers": layers, "num_local_experts": experts}
     source = folder({"quant_method": "mxfp4"}, sizes)
     assert weight_bytes(source, engine="serving") == pytest.approx(stored, abs=1024)

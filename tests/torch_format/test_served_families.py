@@ -25,7 +25,7 @@ LATENT = {
 @pytest.mark.parametrize(
     "family", ["deepseek_v32", "gpt_oss", "llama4_text", "longcat_flash", "qwen3_next", "dbrx", "jamba"]
 )
-def test_decode_flops_equal_the_formula(family):
+def test_decode_flops_equal_the_formula(family, no_traces_ahead):
     assert families.verdict(family)[0] == "equal"
 
 
@@ -75,7 +75,7 @@ def test_an_engine_scans_a_prompt_of_any_length_in_one_kernel_and_keeps_the_same
     def predicted(engine, seq):
         return forerun.predict(f"hf:{tmp_path}", "l4", engine=engine, dims={"batch": 2, "seq": seq})
 
-    eager, served = predicted("eager", 40), predicted("serving", 100_000)
+    eager, served = predicted("eager", 23), predicted("serving", 100_000)
     assert [each.op for each in served.nodes].count("fused_scan") == 2
     assert served.language_model.memory.cache_bytes == eager.language_model.memory.cache_bytes
     assert served.language_model.tokens_per_second > eager.language_model.tokens_per_second
