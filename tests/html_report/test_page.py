@@ -12,45 +12,9 @@ import forerun
 from forerun import Cluster, Link
 from forerun.units import format_bytes, format_count, format_time
 from tests.html_report.browser import settle
+from tests.html_report.reading import CLIPPED, facts, pause, point, rows, selected, span
 from tests.html_report.results import device, scoped_model, two_devices
 from tests.samples import RESNET, node, onnx_model, task, task_workload
-
-
-def facts(page):
-    """What the panel says of the selected op: the lines of each fact."""
-    settle(page)
-    found = page.locator("#inspector dd").evaluate_all(
-        "all => all.map(dd => [dd.dataset.fact, dd.innerText])"
-    )
-    return {label: text.splitlines() for label, text in found}
-
-
-def selected(page):
-    return page.text_content("#inspector h2")
-
-
-def rows(page):
-    settle(page)
-    return page.locator("#tree-rows .label").all_text_contents()
-
-
-def span(page, plot="time-axes"):
-    """In the unit of the axis."""
-    settle(page)
-    return page.evaluate("id => document.getElementById(id).layout.xaxis.range", plot)
-
-
-def point(page, share, band="left"):
-    """On the timeline, at a share of its width."""
-    page.locator("#tracks").scroll_into_view_if_needed()
-    bars = page.locator("#bars").bounding_box()
-    label = page.locator("#time-axes .ytick text").get_by_text(band, exact=True).last.bounding_box()
-    return bars["x"] + share * bars["width"], label["y"] + label["height"] / 2
-
-
-def pause(page):
-    """Or Plotly takes the next click for the end of a double one."""
-    page.wait_for_timeout(350)
 
 
 def painted(page, x, y):
@@ -79,7 +43,7 @@ def test_figures_equal_the_json(cli, visit, tmp_path):
         "0% guessed",
     ]
     if ends := stated["latency_range_ns"]:
-        assert page.inner_text(".range") == f"likely {format_time(ends[0])} to {format_time(ends[1])}"
+        assert page.inner_text(".range") == f"Likely {format_time(ends[0])} to {format_time(ends[1])}."
     assert page.locator(".help tbody td:nth-child(3)").all_text_contents() == [
         format_time(row["latency_ns"]) for row in stated["what_would_help"]
     ]
@@ -189,11 +153,11 @@ def test_keyboard_alone(visit, prediction):
         for key in keys:
             page.keyboard.press(key)
 
-    assert rows(page) == ["net", "b", "a", "side"]
+    assert rows(page) == ["net", "b", "a", "side", "Transfers"]
     press("ArrowDown", "ArrowDown", "ArrowDown", "ArrowRight", "ArrowDown")
     assert selected(page) == "net/a/dense"
     press("ArrowLeft", "ArrowLeft")
-    assert rows(page) == ["net", "b", "a", "side"]
+    assert rows(page) == ["net", "b", "a", "side", "Transfers"]
 
     press("/", *"tanh", "Enter")
     assert selected(page) == "net/side/tanh"
@@ -219,18 +183,19 @@ def test_search_sort_and_theme(visit):
         forerun.predict(scoped_model(split=False), on=Cluster([device()])).to_html(), color_scheme="dark"
     )
     page.get_by_role("button", name="name", exact=True).click()
-    assert rows(page) == ["net", "a", "b", "add", "dense", "side"]  # "b" is open, as it has most of the time
+    page.click("#tree-rows .label >> text='b'")
+    assert rows(page) == ["net", "a", "b", "add", "dense", "side"]
     page.get_by_role("button", name="name").click()
     assert rows(page) == ["net", "side", "b", "dense", "add", "a"]
     page.get_by_role("button", name="work").click()
     page.fill("#search", " MATMUL ")
     assert rows(page) == ["net", "b/dense", "a/dense"]
-    assert page.inner_text("#matches") == "2 ops found: 98.5 us, 84% of the time"
+    assert page.inner_text("#matches") == "The 2 ops found take 98.5 us, or 84% of the time."
     page.check("#flat")
     assert rows(page) == ["net/b/dense", "net/a/dense"]
     page.fill("#search", "no such op")
     assert rows(page) == []
-    page.click(".ops [data-search=Relu]")
+    page.click(".ops [data-name=Relu]")
     assert rows(page) == ["net/a/relu"]
 
     def paper_and_ink():
@@ -244,6 +209,9 @@ def test_search_sort_and_theme(visit):
     page.click("#theme")
     paper, ink = paper_and_ink()
     assert paper > 220 and ink < 100
+    page.reload()
+    page.wait_for_selector("body[data-ready]")
+    assert paper_and_ink() == [paper, ink]
 
 
 NAMES = [
@@ -345,16 +313,18 @@ def test_compare_shows_predicted_beside_measured(cli, visit, write, tmp_path):
         *map(format_time, (miss["predicted_ns"], miss["measured_ns"])),
     ]
     assert facts(page)["basis"][0] == "measured"
+    for table, key in enumerate(("op_types", "layers")):
+        page.locator(".misses").nth(table).locator("button").first.click()
+        assert f" {format_time(stated[key][0]['measured_ns'])}, " in page.inner_text("#matches")
     memory = page.evaluate("(({data, layout}) => [data[1].y, layout.yaxis.range])(window['memory-plot'])")
     assert max(memory[0]) < memory[1][1]
     page.set_viewport_size({"width": 380, "height": 800})
     page.wait_for_function(
         "() => [...document.querySelectorAll('.js-plotly-plot')].every(it => it.layout.width < 380)"
     )
-    assert page.evaluate(
-        "[...document.querySelectorAll('html, .card')].every(it => it.scrollWidth <= it.clientWidth)"
-    )
-    boxes = [tick.bounding_box() for tick in page.locator("#time-axes .xtick text").all()]
+    assert page.evaluate(CLIPPED) == []
+    ticks = page.locator("#time-axes .xtick text")
+    boxes = ticks.evaluate_all("all => all.map(it => it.getBoundingClientRect().toJSON())")
     ticks = sorted((box["x"], box["x"] + box["width"]) for box in boxes)
     assert ticks and all(left[1] < right[0] for left, right in pairwise(ticks))
     assert "faster device is not known" in page.inner_text(".help >> visible=true")
@@ -387,9 +357,9 @@ def test_a_language_model_has_its_answer_on_top(cli, visit, write, tmp_path):
         "language_model"
     ]
     page = visit(tmp_path / "out.html")
-    assert "decode in float32, batch 2" in page.inner_text("h1")
+    assert "Decode in float32, batch 2" in page.inner_text("h1")
     text = " ".join(page.inner_text(".answer").split())
-    assert f"{answer['tokens_per_second']:,.0f} tokens generated" in text
+    assert f"{answer['tokens_per_second']:,.0f} output tokens/s" in text
     assert (
         format_time(answer["time_to_first_token_ns"]) in text and f"batch {answer['largest_batch']:,}" in text
     )

@@ -102,7 +102,7 @@ def test_a_few_measured_times_stay_as_they_are():
     prediction = forerun.predict(scoped_model(split=False), on=Cluster([device()]), costs=Curves(500))
     (row,) = (row for row in prediction.what_would_help if row.change == "compute")
     assert row.latency_ns == 2 * 500 + 4 * 700
-    assert "20% of the time is measured or given" in row.caveat
+    assert "20% of the time does not follow the device's rates" in row.caveat
 
 
 def test_nothing_is_promised_of_a_faster_device_if_most_times_are_measured():

@@ -45,6 +45,38 @@ def test_a_bad_destination_is_refused_and_nothing_is_lost(cli, model, tmp_path, 
     assert model.read_bytes() == before
 
 
+def test_a_report_may_go_into_the_folder_of_its_plan_and_is_replaced_with_it(cli, model, tmp_path):
+    command, page = ("optimize", model, "--iterations", 0, "-o", tmp_path / "plan"), tmp_path / "plan/a.html"
+    for name in ("t4", "l4"):
+        assert cli(*command, "--on", name, "--report", page).status == 0
+        assert data_of(page.read_text(encoding="utf-8"))["runs"][1]["places"] == [name]
+    assert cli("predict", tmp_path / "plan").status == 0
+    assert cli(*command, "--on", "t4").status == 0 and not page.exists()
+    page.write_text("the user's own")
+    assert "not part of a plan" in cli(*command, "--on", "t4", "--report", page).error
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "measure --dim n=64 --steps 1 --max-memory 1B",
+        "optimize --dim n=64 --on t4 --iterations 0 --max-latency 1ns",
+        "sweep --dim n=9999999999 --on t4 --must-fit",
+    ],
+)
+def test_a_page_says_which_limit_failed(cli, write, tmp_path, command):
+    model = write("m.onnx", onnx_model([node("Relu", "x", "y")], {"x": ["n"]}, ["y"]).SerializeToString())
+    said = cli(*command.split(), model, "--report", tmp_path / "out.html").err
+    page = (tmp_path / "out.html").read_text(encoding="utf-8")
+    assert re.search(r'"Failed limits">\s*<li>(.*?)</li>', page)[1] == said.split("failed: ")[-1].strip()
+
+
+def test_the_roof_is_that_of_tf32_where_the_engine_uses_it():
+    model = onnx_model([node("MatMul", "x x", "y")], {"x": [2048, 2048]}, ["y"])
+    (run,) = data_of(forerun.predict(model, "a100-sxm-40gb").to_html())["runs"]
+    assert run["devices"][0]["roofs"] == [["tf32", 156e12]]
+
+
 def test_two_flags_cannot_name_one_file(cli, model, tmp_path):
     out = tmp_path / "out"
     assert "--report and --trace both name" in cli("predict", model, "--report", out, "--trace", out).error

@@ -72,7 +72,7 @@ def test_no_file_of_a_plan_is_written_over(cli, folder, write):
     for path in contents(folder / "plan"):
         assert "is an input" in cli("predict", "plan", "--trace", path).error
     optimize = ("optimize", "m.onnx", "--iterations", 1, "-o", "plan")
-    for report in ("plan/plan.json", "plan/report.html"):
+    for report in ("plan/plan.json", "plan/original/report.html"):
         assert "the folder that -o replaces" in cli(*optimize, "--on", "l4", "--report", report).error
     assert cli(*optimize, "--on", "c.toml").status == 0
     write("c.toml", '[[device]]\nlike = "local"\ncalibration = "plan/calibration-0.json"')

@@ -163,6 +163,7 @@ def test_answers_of_one_token_have_no_time_per_token(serve, tmp_path, visit):  #
     assert said.status == 0 and "first token" in said.out and "per token" not in said.out
     page = visit(tmp_path / "a.html")
     assert page.is_visible("#ttft-plot .point >> nth=0") and not page.is_visible("#tpot-plot")
+    assert "a prompt has 64 tokens and an answer has 1." in page.inner_text("#inputs")
 
 
 def test_the_page_plots_the_curve_the_queue_and_the_cache(result, visit):  # noqa: F811

@@ -73,9 +73,8 @@ class Limits:
     must_fit: MustFit = False
     allow_inaccurate: AllowInaccurate = False
 
-    def enforce(self, result: "Prediction") -> None:
-        if self != Limits():
-            fail_on(list(self._breaches(result)))
+    def breaches(self, result: "Prediction") -> list[str]:
+        return [] if self == Limits() else list(self._breaches(result))
 
     @contextmanager
     def failing_without_room(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from forerun.cli import options
-from forerun.cli.limits import Limits, MustFit
+from forerun.cli.limits import Limits, MustFit, fail_on
 from forerun.cli.output import Outputs, Report, claim, print_result, say, write_report
 from forerun.cli.parameters import Option
 
@@ -101,8 +101,9 @@ def measure(
         measurement = measure(model, threads=threads, concurrency=concurrency, **chosen)
     if output:
         measurement.save(output)
-    outputs.give(measurement)
-    limits.enforce(measurement)
+    breaches = limits.breaches(measurement)
+    outputs.give(measurement, breaches)
+    fail_on(breaches)
 
 
 def compare(
@@ -127,6 +128,7 @@ def compare(
     claim({"--report": report})
     with running.in_use(binding) as chosen:
         comparison = compare(model, costs=costs, probe=probe, threads=threads, **chosen)
-    write_report(report, comparison)
+    breaches = Limits(must_fit=must_fit).breaches(comparison.measured)
+    write_report(report, comparison, breaches)
     print_result(comparison, as_json, details=details)
-    Limits(must_fit=must_fit).enforce(comparison.measured)
+    fail_on(breaches)

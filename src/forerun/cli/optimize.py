@@ -7,7 +7,7 @@ from click.exceptions import Exit
 
 from forerun.cli import options
 from forerun.cli.limits import Limits, fail_on
-from forerun.cli.output import Report, claim, print_result, say, write_report
+from forerun.cli.output import Report, claim, print_result, write_report
 from forerun.cli.parameters import Argument, Option
 from forerun.errors import InputError
 from forerun.files import user_path
@@ -77,14 +77,17 @@ def optimize(
 
     from forerun.api.optimizing import optimize
     from forerun.optimizers.interface import goal_named, shortfalls
-    from forerun.plans.location import check_plan_destination
+    from forerun.plans.location import check_plan_destination, page_name_in
+    from forerun.plans.writing import write_plan
     from forerun.report.plans import plan_summary, search_progress
+    from forerun.report.results import page
 
     if portable and not output:
         raise InputError("--portable says how a plan is written, so it needs -o PLAN_DIR")
     if output:
         check_plan_destination(user_path(output), (model, on, pricing.costs))
-    claim({"--report": report}, folder=output)
+    page_name = report and output and page_name_in(user_path(output), user_path(report))
+    claim({"--report": None if page_name else report}, folder=output)
     with limits.failing_without_room(), search_progress(goal_named(goal)) as show_progress:
         plan = optimize(
             model,
@@ -99,14 +102,17 @@ def optimize(
             **pricing.options(),
             **binding.options(),
         )
+    breaches = [
+        f"the best plan found does not fit: {device} is {format_bytes(size)} short"
+        for device, size in shortfalls(plan.prediction_after).items()
+    ] + limits.breaches(plan.prediction_after)
     if output:
         with Console(stderr=True).status("writing the plan"):
-            plan.save(output, portable=portable)
-    write_report(report, plan)
+            pages = {page_name: page(plan, breaches)} if page_name else {}
+            write_plan(plan, user_path(output), portable, pages)
+    write_report(None if page_name else report, plan, breaches)
     print_result(plan, as_json, lambda: plan_summary(plan, on, output, details))
-    for device, size in shortfalls(plan.prediction_after).items():
-        say("failed", f"the best plan found does not fit: {device} is {format_bytes(size)} short")
-    limits.enforce(plan.prediction_after)
+    fail_on(breaches)
     if not plan.fits:
         raise Exit(1)
 

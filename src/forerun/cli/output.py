@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,7 +39,10 @@ def claim(files: Mapping[str, Path | None], folder: Path | None = None) -> None:
     for flag, path in paths.items():
         target = Path(os.path.realpath(path))
         if folder and target.is_relative_to(os.path.realpath(user_path(folder))):
-            raise InputError(f"{flag} {path} is in the folder that -o replaces; write it beside that folder")
+            raise InputError(
+                f"{flag} {path} is in the folder that -o replaces; "
+                f"name it {folder / 'report.html'}, or write it beside that folder"
+            )
         with about(path):
             if path.is_dir():
                 raise InputError(f"cannot write {path}: it is a folder")
@@ -70,9 +73,11 @@ Report = Annotated[
 ]
 
 
-def write_report(path: Path | None, result: "Displayable") -> None:
+def write_report(path: Path | None, result: "Displayable", breaches: Sequence[str] = ()) -> None:
     if path:
-        write_output(path, result.to_html())
+        from forerun.report.results import page
+
+        write_output(path, page(result, breaches))
 
 
 def print_result(
@@ -121,8 +126,8 @@ class Outputs:
         )
 
     @collector_paused()
-    def give(self, result: "Prediction", on: str | None = None) -> None:
-        write_report(self.report, result)
+    def give(self, result: "Prediction", breaches: Sequence[str], on: str | None = None) -> None:
+        write_report(self.report, result, breaches)
         if self.trace:
             from forerun.report.trace import trace
 

@@ -27,8 +27,9 @@ def predict(
 
     outputs.claim()
     prediction = predict(model, on, **pricing.options(), **binding.options())
-    outputs.give(prediction, on)
-    limits.enforce(prediction)
+    breaches = limits.breaches(prediction)
+    outputs.give(prediction, breaches, on)
+    fail_on(breaches)
 
 
 _SIDE = (

@@ -183,12 +183,13 @@ def serving(
     except NoRoomError as error:
         fail_on(unfit([str(error)] if must_fit else ()))
         raise
-    write_report(report, result)
-    print_result(result, as_json, details=details)
-    fail_on(result.misses)
-    if result.inaccurate and not allow_inaccurate:
+    breaches = result.misses
+    if not breaches and result.inaccurate and not allow_inaccurate:
         limits = {"--max-ttft": question.max_ttft, "--max-tpot": question.max_tpot}
-        fail_on([unchecked(flag, "some times are guessed") for flag, limit in limits.items() if limit])
+        breaches = [unchecked(flag, "some times are guessed") for flag, limit in limits.items() if limit]
+    write_report(report, result, breaches)
+    print_result(result, as_json, details=details)
+    fail_on(breaches)
 
 
 def recommend(

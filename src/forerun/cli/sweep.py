@@ -127,6 +127,7 @@ def sweep(
     if output:
         is_csv = output.suffix.lower() == ".csv"
         write_output(output, sweep_csv(result) if is_csv else json.dumps(result.to_dict()) + "\n")
-    write_report(report, result)
+    breaches = unfit(fit_faults(result) if must_fit else ())
+    write_report(report, result, breaches)
     print_result(result, as_json, details=details)
-    fail_on(unfit(fit_faults(result) if must_fit else ()))
+    fail_on(breaches)

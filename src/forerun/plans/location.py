@@ -64,6 +64,12 @@ def check_plan_destination(folder: Path, inputs: Iterable[object]) -> None:
             )
 
 
+def page_name_in(folder: Path, page: Path) -> str | None:
+    """Its name, if it is to be one of the plan's own files. No other of those ends as a page does."""
+    is_inside = os.path.realpath(page.parent) == os.path.realpath(folder)
+    return page.name if is_inside and page.suffix.lower() in (".html", ".htm") else None
+
+
 def files_in(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
 

@@ -124,4 +124,4 @@ class Plan(Displayable):
         """
         from forerun.plans.writing import write_plan
 
-        write_plan(self, user_path(folder), portable)
+        write_plan(self, user_path(folder), portable, {})

@@ -5,6 +5,7 @@ import json
 import logging
 import shutil
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -40,7 +41,8 @@ _WITH_STAGES = {"onnx": "onnx_files:OnnxFiles", "tensorflow": "tensorflow_files:
 
 
 @collector_paused()
-def write_plan(plan: Plan, folder: Path, portable: bool) -> None:
+def write_plan(plan: Plan, folder: Path, portable: bool, pages: Mapping[str, str]) -> None:
+    """`pages` has the text of reports, by name. They are replaced with the plan that they describe."""
     given, workload, model_format = plan._given, plan.workload, plan._given.format
     options, files = workload.options, files_for(model_format)
     read = [plan._source, options.costs, *(device.calibration for device in workload.cluster.devices)]
@@ -60,6 +62,8 @@ def write_plan(plan: Plan, folder: Path, portable: bool) -> None:
         costs_name = outcome_of(plan.prediction_after).model.name
         costs, costs_file = _kept_costs(options.costs, costs_name, new)
         devices = _kept_devices(plan, new, calibrated="calibrated" in costs_name)
+        for name, text in pages.items():
+            (new / name).write_text(text, "utf-8")
         document = PlanFile(
             model_format=model_format,
             **{key: getattr(plan, key) for key in _FROM_THE_PLAN},

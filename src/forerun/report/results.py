@@ -1,5 +1,6 @@
 """Which rendering each kind of result gets. All but a prediction's text is imported late, to start sooner."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from rich.console import RenderableType
@@ -50,14 +51,15 @@ def blocks(result: Any, on: str | None = None, details: bool = False) -> list[Re
     return plan_summary(result, wording.target(result.devices), None, details)
 
 
-def page(result: Any) -> str:
+def page(result: Any, breaches: Sequence[str] = ()) -> str:
+    """`breaches` are why the command fails."""
     from forerun.report.html.report import report, serving_report, sweep_report
     from forerun.results.serving import Serving
     from forerun.results.sweep import Sweep
 
     if isinstance(result, Serving):
-        return serving_report(result)
-    return sweep_report(result) if isinstance(result, Sweep) else report(result)
+        return serving_report(result, breaches)
+    return sweep_report(result, breaches) if isinstance(result, Sweep) else report(result, breaches)
 
 
 def notebook_page(result: Any) -> str | None:

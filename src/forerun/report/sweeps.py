@@ -26,6 +26,7 @@ _TIME = re.compile(r"[\d.,]+ [num]?s\b")
 class Column(NamedTuple):
     heading: str
     cell: Callable[[Row], str]
+    key: str
 
 
 def sweep_summary(sweep: Sweep, details: bool = False) -> list[RenderableType]:
@@ -92,9 +93,9 @@ def columns(sweep: Sweep) -> list[Column]:
         "cost_model": ("costs", str),
     }
     return [
-        *(Column(shortened(axis, 24), partial(_place, axis)) for axis in sweep.axes),
+        *(Column(shortened(axis, 24), partial(_place, axis), axis) for axis in sweep.axes),
         *(
-            Column(heading, partial(_figure, key, write))
+            Column(heading, partial(_figure, key, write), key)
             for key, (heading, write) in figures.items()
             if key == "latency_ns" or any(row.get(key) for row in sweep.rows)
         ),
@@ -108,8 +109,14 @@ def _place(axis: str, row: Row) -> str:
 def _figure(key: str, write: Callable[[float], str], row: Row) -> str:
     if key == "time_to_first_token_ns" and row["prompt_fits"] is False:
         return "no room"
-    doubt = "~" if key == "latency_ns" and row["inaccurate"] else ""
-    return "" if row[key] is None else doubt + write(row[key])
+    return "" if row[key] is None else doubt(key, row) + write(row[key])
+
+
+def doubt(key: str, row: Row) -> str:
+    """The mark of a figure that rests on a guess. A rate is as doubtful as the time that it comes from."""
+    if key.endswith("_bytes"):
+        return "~" if row["ops_with_unknown_shapes"] else ""
+    return "~" if key.endswith(("_ns", "_per_second")) and row["inaccurate"] else ""
 
 
 def standing(row: Row) -> Verdict:
@@ -133,7 +140,7 @@ def meaning_of_best(sweep: Sweep) -> str:
 def notes(sweep: Sweep, details: bool = True) -> Iterator[str]:
     done = [row for row in sweep.rows if not row["error"]]
     if any(row["inaccurate"] for row in done):
-        yield "a latency with ~ is inaccurate: see the warnings"
+        yield "a figure with ~ is inaccurate: see the warnings"
     if any(row["interval_ns"] < row["latency_ns"] and not row.get("mode") for row in done):
         yield f"{rate_unit(sweep)} assumes a full pipeline, with several runs in flight"
     if any(row.get("prompt_tokens_per_second") for row in done):

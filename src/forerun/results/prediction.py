@@ -189,8 +189,12 @@ class Prediction(Displayable):
     def op_types(self) -> list[Share]:
         return shares.by_op_type(self._outcome)
 
-    @cached_property
+    @property
     def layers(self) -> list[Share]:
+        return self._layers.costliest
+
+    @cached_property
+    def _layers(self) -> shares.Layers:
         return shares.by_layer(self._outcome)
 
     @cached_property
@@ -262,6 +266,10 @@ class Prediction(Displayable):
 def outcome_of(prediction: Prediction) -> Outcome:
     """The arrays behind a prediction, for forerun's own packages."""
     return prediction._outcome
+
+
+def layers_of(prediction: Prediction) -> shares.Layers:
+    return prediction._layers
 
 
 def quick_answer(prediction: Prediction) -> LanguageAnswer | None:

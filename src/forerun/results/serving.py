@@ -58,6 +58,9 @@ class Serving(Displayable):
     inaccurate: bool
     warnings: list[str]
     notes: list[str]
+    _mean_tokens: tuple[float, float] = field(kw_only=True)
+    """Of a prompt, and of an answer."""
+    _concurrency: int = field(kw_only=True)
     _over_time: list[list[float]] = field(kw_only=True)
     _at_other_rates: Callable[[], list[dict[str, float]]] = field(kw_only=True)
 

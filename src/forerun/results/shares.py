@@ -1,17 +1,17 @@
 """Sums over nodes: the totals of a model, and where the time goes by op type and by layer."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from itertools import count as counter
+from typing import NamedTuple
 
 import numpy as np
 
-from forerun.compiled import Flags, Int64s
+from forerun.compiled import Int64s
 from forerun.graph.graph import Graph
 from forerun.graph.work import Given, Weight
 from forerun.results.outcome import BOUNDS, Outcome
 from forerun.results.records import Share, Totals
-from forerun.schedule.machine import MOST_NS
 
 
 def count(graph: Graph) -> Totals:
@@ -33,8 +33,17 @@ def count(graph: Graph) -> Totals:
 
 
 _MOST_LAYERS = 20
-# A scope with more of the time than this says little, so its parts are shown in its place.
-_LARGEST_LAYER = 0.25
+
+
+class Layers(NamedTuple):
+    """The terminal, the JSON and the page all take their layers from this."""
+
+    costliest: list[Share]
+    """Name scopes, none inside another. A node that is in none of them stands for itself."""
+    nodes: dict[str, int]
+    """By the name of its row, the position of each node that stands for itself."""
+    divided: list[str]
+    """The scopes whose parts are listed in their place, outermost first."""
 
 
 def by_op_type(outcome: Outcome) -> list[Share]:
@@ -46,56 +55,55 @@ def by_op_type(outcome: Outcome) -> list[Share]:
     return _Parts(outcome, timed, kind_index[timed].astype(np.int64)).largest(types, len(types))
 
 
-def by_layer(outcome: Outcome) -> list[Share]:
-    """The costliest name scopes, none inside another. A node without a scope stands for itself."""
+def by_layer(outcome: Outcome) -> Layers:
     graph, timed = outcome.graph, np.flatnonzero(outcome.duration_ns)
     numbers: dict[str, int] = defaultdict(counter(1).__next__, {"": 0})
-    part = np.zeros(len(timed), np.int64)
+    part, duration_ns = np.zeros(len(timed), np.int64), outcome.duration_ns[timed]
     if graph.layers or "/" in "".join(graph.names):
         part[:] = [numbers[graph.layer_at(node)] for node in timed.tolist()]
-    scopes, unscoped = list(numbers), np.flatnonzero(part == 0)
-    alone = unscoped[_may_be_listed(outcome, timed[unscoped], scopes[1:])]
-    part[alone] = len(scopes) + np.arange(len(alone))
-    parts, layers = _Parts(outcome, timed, part), defaultdict[str, list[int]](list)
-    for node, number in zip(timed[alone].tolist(), part[alone].tolist(), strict=True):
-        layers[_alone(graph, node)].append(number)
-    limit_ns = _LARGEST_LAYER * sum(parts.time_ns)
-    to_open = [("", list(range(1, len(scopes))))]
-    while to_open:
-        parent, members = to_open.pop()
+    whole, divided = _divide(list(numbers), _Parts(outcome, timed, part))
+    loose = np.flatnonzero(np.isin(part, [numbers.get(scope, 0) for scope in ("", *divided)]))
+    alone = loose[np.argsort(-duration_ns[loose], kind="stable")[:_MOST_LAYERS]]
+    part[alone] = len(numbers) + np.arange(len(alone))
+    nodes = {_alone(graph, node, whole): node for node in timed[alone].tolist()}
+    rows = {name: [number] for number, name in enumerate(nodes, len(numbers))} | whole
+    return Layers(_Parts(outcome, timed, part).largest(rows, _MOST_LAYERS), nodes, divided)
+
+
+def _divide(scopes: list[str], parts: "_Parts") -> tuple[dict[str, list[int]], list[str]]:
+    """The scopes to list, each with the numbers of those in it, and the scopes that were divided for that.
+
+    A scope with over half of the time says little, so its parts take its place. But it stays whole if a
+    smaller scope, which has parts too, would then be named the slowest only for not being divided.
+    """
+
+    def inside(parent: str, members: Iterable[int]) -> dict[str, list[int]]:
         children = defaultdict(list)
         for number in members:
-            if (scope := scopes[number]) == parent:
-                layers[parent].append(number)
-            else:
+            if (scope := scopes[number]) != parent:
                 end = scope.find("/", len(parent) + 1)
                 children[scope[:end] if end > 0 else scope].append(number)
-        for child, inside in children.items():
-            if parts.time_of(inside) > limit_ns:
-                to_open.append((child, inside))
-            else:
-                layers[child] += inside
-    return parts.largest(layers, _MOST_LAYERS)
+        return children
+
+    whole, divided, total_ns = inside("", range(len(scopes))), list[str](), sum(parts.time_ns)
+    while slowest := next((name for name in whole if 2 * parts.time_of(whole[name]) > total_ns), None):
+        children = inside(slowest, whole[slowest])
+        rivals = (members for name, members in whole.items() if name != slowest and len(members) > 1)
+        rival_ns = max(map(parts.time_of, rivals), default=0)
+        if not any(parts.time_of(members) >= rival_ns for members in children.values()):
+            break
+        del whole[slowest]
+        whole |= children
+        divided.append(slowest)
+    return whole, divided
 
 
-def _may_be_listed(outcome: Outcome, nodes: Int64s, scopes: list[str]) -> Flags:
-    """Of nodes without a scope: the longest, and those that are named as a scope is and so count with it."""
-    roots, names = {scope.partition("/")[0] for scope in scopes}, outcome.graph.names
-    chosen = np.zeros(len(nodes), np.bool_)
-    if roots:
-        chosen[:] = [names[node].partition("/")[0] in roots for node in nodes.tolist()]
-    duration_ns = outcome.duration_ns[nodes]
-    longest = np.flatnonzero(duration_ns >= np.sort(duration_ns)[-_MOST_LAYERS:].min(initial=MOST_NS))
-    chosen[longest[np.argsort(-duration_ns[longest], kind="stable")[:_MOST_LAYERS]]] = True
-    return chosen
-
-
-def _alone(graph: Graph, node: int) -> str:
+def _alone(graph: Graph, node: int, scopes: Container[str]) -> str:
     """A name such as n7 says little without the op and its size."""
     op, name = graph.op_at(node), graph.names[node]
     if isinstance(op.work, Given) and op.domain == "forerun":
-        return name
-    return f"{name} ({op.type} to {op.outputs[0]})" if op.outputs else name
+        return f"{name} (task)" if name in scopes else name
+    return f"{name} ({op.type} to {op.outputs[0]})" if op.outputs else f"{name} ({op.type})"
 
 
 class _Parts:
@@ -117,15 +125,16 @@ class _Parts:
     def time_of(self, parts: Iterable[int]) -> int:
         return sum(map(self.time_ns.__getitem__, parts))
 
-    def largest(self, members: Mapping[str, list[int]], most: int) -> list[Share]:
-        time_ns = {name: self.time_of(parts) for name, parts in members.items()}
-        names = sorted(time_ns, key=time_ns.__getitem__, reverse=True)[:most]
+    def largest(self, groups: Mapping[str, list[int]], most: int) -> list[Share]:
+        """Of named groups of parts."""
+        ranked = sorted(groups.items(), key=lambda group: -self.time_of(group[1]))[:most]
         rank = np.full(len(self.time_ns), -1, np.int32)
-        for place, name in enumerate(names):
-            rank[members[name]] = place
+        for place, (_, parts) in enumerate(ranked):
+            rank[parts] = place
         rank = rank[self._part]
         return [
-            self._share(name, self._nodes[rank == place], time_ns[name]) for place, name in enumerate(names)
+            self._share(name, self._nodes[rank == place], self.time_of(parts))
+            for place, (name, parts) in enumerate(ranked)
         ]
 
     def _share(self, name: str, nodes: Int64s, time_ns: int) -> Share:

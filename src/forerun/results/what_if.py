@@ -124,7 +124,7 @@ class _Trials:
                 continue
             caveats = [_SCALED] if outcome.placed(scaled_ns).any() else []
             if opaque_share >= 0.01:
-                caveats.append(f"{opaque_share:.0%} of the time is measured or given, and stays as it is")
+                caveats.append(f"{opaque_share:.0%} of the time does not follow the device's rates")
             duration_ns = replace(prices, execution_ns=execution_ns).durations()[self._program.nodes]
             yield from self._row(upgrade.change, upgrade.description, caveats, duration_ns=duration_ns)
 

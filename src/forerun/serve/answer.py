@@ -81,6 +81,8 @@ def answer(deployment: Deployment, load: Load, limits: Limits, seed: int) -> Ser
         inaccurate=deployment.is_inaccurate,
         warnings=[*overloaded, *load.warnings, *doubts(deployment, load), *deployment.table.warnings],
         notes=list(_notes(deployment)),
+        _mean_tokens=(float(load.input_tokens.mean()), float(load.output_tokens.mean())),
+        _concurrency=load.concurrency,
         _over_time=served.runs[0].samples.tolist(),
         _at_other_rates=partial(_curve, deployment, load, capacity, seed),
     )

@@ -5,8 +5,9 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from forerun.costs.roofline import matrix_type, vector_rate
+from forerun.costs.roofline import matrix_type, vector_rate, with_default_tf32
 from forerun.errors import InputError
+from forerun.graph.engine import Engine
 from forerun.graph.op import Op
 from forerun.graph.tensor import TensorSpec
 from forerun.graph.work import Matrix, pieces
@@ -14,7 +15,7 @@ from forerun.hardware.cluster import Device
 from forerun.report import wording
 from forerun.report.terminal import printable
 from forerun.report.trace import assign_lanes, host_waits
-from forerun.results.prediction import Prediction, outcome_of
+from forerun.results.prediction import Prediction, layers_of, outcome_of
 from forerun.results.records import NodeResult
 
 _MOST_LIVE_TENSORS = 50
@@ -59,9 +60,11 @@ def run_data(label: str, prediction: Prediction) -> dict[str, Any]:
             for index, node in enumerate(nodes)
             if node.origins not in ((), (node.name,))
         },
+        "transfers": [index for index, node in enumerate(nodes) if node.name not in graph],
         "critical": _critical(prediction, position),
         "kinds": kinds,
         "layers": list(map(printable, layers)),
+        "divided": list(map(printable, layers_of(prediction).divided)),
         "places": list(map(printable, places)),
         "devices": _devices(prediction, position),
         "stored": _stored(prediction),
@@ -142,6 +145,7 @@ def _devices(prediction: Prediction, position: dict[str, int]) -> list[dict[str,
         times, live = zip(*prediction.memory_over_time(hardware.name), strict=True)
         tensors = device.live_at_peak
         here = set(outcome.graph.op_index[(outcome.placement == index) & (outcome.duration_ns > 0)].tolist())
+        ops = [outcome.graph.ops[op] for op in sorted(here)]
         devices.append(
             {
                 "times": times,
@@ -157,20 +161,20 @@ def _devices(prediction: Prediction, position: dict[str, int]) -> list[dict[str,
                 ],
                 "restAtPeak": [tensor.bytes for tensor in tensors[_MOST_LIVE_TENSORS:]],
                 "bandwidth": hardware.bandwidth,
-                "roofs": _roofs(hardware, [outcome.graph.ops[op] for op in sorted(here)]),
+                "roofs": _roofs(hardware, outcome.engines[index], ops),
             }
         )
     return devices
 
 
-def _roofs(device: Device, ops: list[Op]) -> list[tuple[str, float]]:
+def _roofs(device: Device, engine: Engine, ops: list[Op]) -> list[tuple[str, float]]:
     """The peak rates that bound these ops, highest first. Grappler's devices state none."""
     types: dict[float, str] = {}
     with suppress(InputError):
         for op in ops:
             for work in pieces(op.work):
                 if isinstance(work, Matrix):
-                    dtype = matrix_type(device, work.dtype)
+                    dtype = matrix_type(with_default_tf32(device, op, engine.tf32), work.dtype)
                     types[device.flops[dtype]] = dtype
             if op.work.vector_flops:
                 types.setdefault(vector_rate(device, op), "vector")

@@ -3,6 +3,7 @@
 import base64
 import gzip
 import html
+import re
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
@@ -12,12 +13,28 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 import forerun
-from forerun.report.terminal import printable, shortened
+from forerun.report.terminal import printable
 from forerun.report.wording import percent
 from forerun.units import format_bytes, format_count, format_time
 
 _SHELL_SCRIPTS = ("format.js", "page.js", "plots.js")
 _FRAME_HEIGHT_PX = 820
+
+
+def _breakable(name: str) -> Markup:
+    """A long name is shown whole, and breaks after a slash rather than inside a word."""
+    return Markup("<wbr>").join(re.split("(?<=/)", printable(name)))
+
+
+def _capitalized(phrase: str) -> str:
+    """Jinja's own filter would turn "KV cache" into "Kv cache"."""
+    return phrase[:1].upper() + phrase[1:]
+
+
+def _sentence(phrase: str) -> str:
+    """For a phrase of forerun's own, which does not begin with a name."""
+    return _capitalized(phrase).removesuffix(".") + "."
+
 
 _ENVIRONMENT = Environment(
     loader=PackageLoader(__package__),
@@ -28,7 +45,9 @@ _ENVIRONMENT = Environment(
     finalize=lambda value: printable(value) if type(value) is str else value,
 )
 _ENVIRONMENT.filters.update(time=format_time, bytes=format_bytes, quantity=format_count, percent=percent)
-_ENVIRONMENT.filters.update(shortened=shortened, whole="{:,}".format)
+_ENVIRONMENT.filters.update(
+    breakable=_breakable, capitalize=_capitalized, sentence=_sentence, whole="{:,}".format
+)
 _ENVIRONMENT.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
 
 
@@ -39,15 +58,18 @@ def render(
     data: Any,
     scripts: Sequence[str],
     styles: Sequence[str] = (),
+    breaches: Sequence[str] = (),
     **context: Any,
 ) -> str:
     """`template` extends page.html. `scripts` and `styles` name files in static/, and follow the shell's own.
 
     The scripts share one scope, in which `data` is the constant DATA and Plotly has been loaded.
+    `breaches` are why the command that wrote the page failed.
     """
     return _ENVIRONMENT.get_template(template).render(
         title=title,
         data=data,
+        breaches=breaches,
         script=_static(*_SHELL_SCRIPTS, *scripts),
         style=_static("page.css", *styles),
         plotly=_packed_plotly(),

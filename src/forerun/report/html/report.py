@@ -1,20 +1,26 @@
 """The report of a prediction, a measurement, a comparison or a plan, and that of a sweep."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from forerun.collector import collector_paused
 from forerun.errors import InputError
+from forerun.graph.tensor import Shape
 from forerun.report import language, serving, sweeps, wording
 from forerun.report.html.columns import run_data
+from forerun.report.html.cuts import cut_of
 from forerun.report.html.page import render
 from forerun.report.terminal import printable
 from forerun.results.comparison import Comparison, peak_bytes
-from forerun.results.prediction import Prediction, outcome_of
+from forerun.results.limits import doubts
+from forerun.results.prediction import Prediction, layers_of, outcome_of
 from forerun.results.serving import Serving
-from forerun.results.sweep import Sweep
+from forerun.results.sweep import NEGLIGIBLE, Row, Sweep, task_axes
+from forerun.units import format_time
 
 MOST_NODES = 1_000_000
 _COLOURED_OP_TYPES = 8
+_PLOTTED = ("latency_ns", "samples_per_second", "peak_bytes")
 _SCRIPTS = (
     *("runs.js", "colours.js", "bars.js", "timeline.js", "memory.js"),
     *("roofline.js", "layers.js", "tree.js", "inspector.js", "report.js"),
@@ -22,7 +28,7 @@ _SCRIPTS = (
 
 
 @collector_paused()
-def report(result: Any) -> str:
+def report(result: Any, breaches: Sequence[str] = ()) -> str:
     runs = _runs(result)
     if (nodes := node_count(result)) > MOST_NODES:
         raise InputError(
@@ -40,7 +46,10 @@ def report(result: Any) -> str:
         },
         scripts=_SCRIPTS,
         styles=("report.css",),
+        breaches=breaches,
         setting=language.setting(last),
+        inputs=[] if last.language_model else _inputs(last),
+        shared_notes=_shared_notes(result),
         runs=runs,
         op_types=op_types,
         warnings=list(dict.fromkeys(warning for run in runs.values() for warning in run.warnings)),
@@ -49,6 +58,9 @@ def report(result: Any) -> str:
         wording=wording,
         language=language,
         peak_bytes=peak_bytes,
+        doubts=doubts,
+        cut_of=cut_of,
+        lone_nodes=_lone_nodes,
     )
 
 
@@ -63,6 +75,28 @@ def _runs(result: Any) -> dict[str, Prediction]:
     if isinstance(result, Comparison):
         return {"predicted": result.predicted, "measured": result.measured}
     return {"before": result.prediction_before, "after": result.prediction_after}
+
+
+def _inputs(run: Prediction) -> list[tuple[str, str]]:
+    def written(shape: Shape | None) -> str:
+        sizes = ", ".join("?" if size is None else str(size) for size in shape or ())
+        return "of unknown shape" if shape is None else f"[{sizes}]"
+
+    return [(name, written(shape)) for name, shape in run.input_shapes.items()]
+
+
+def _shared_notes(result: Any) -> list[str]:
+    """Those of a comparison that hold for both sides, and so say what is compared."""
+    if not isinstance(result, Comparison):
+        return []
+    return [note for note in result.measured.notes if note in result.predicted.notes]
+
+
+def _lone_nodes(run: Prediction) -> dict[str, int]:
+    """For each row of its layers that is one node: the position in `run.nodes`."""
+    names = outcome_of(run).graph.names
+    rows = {names[node]: row for row, node in layers_of(run).nodes.items()}
+    return {rows[node.name]: index for index, node in enumerate(run.nodes) if node.name in rows}
 
 
 def _costliest_op_types(runs: dict[str, Prediction]) -> list[str]:
@@ -84,35 +118,49 @@ def _plan(plan: Any) -> dict[str, Any]:
     }
 
 
-def sweep_report(sweep: Sweep) -> str:
-    columns, batch = sweeps.columns(sweep), sweep.batch_axis
+def sweep_report(sweep: Sweep, breaches: Sequence[str] = ()) -> str:
+    columns, tasks = sweeps.columns(sweep), task_axes(sweep)
+    if any(row["latency_range_ns"] for row in sweep.rows):
+        columns.insert(len(sweep.axes) + 1, sweeps.Column("likely range", _likely_range, "latency_range_ns"))
     points = [
         {
             "at": [printable(str(row[axis])) for axis in sweep.axes],
             "cells": [printable(column.cell(row)) for column in columns],
-            "standing": sweeps.standing(row),
+            "values": [row[column.key] for column in columns],
+            "doubts": {key: mark for key in _PLOTTED if (mark := sweeps.doubt(key, row))},
             "error": printable(row["error"] or ""),
         }
-        | {key: row[key] for key in ("latency_ns", "samples_per_second", "peak_bytes", "fits", "best")}
+        | {key: row[key] for key in (*_PLOTTED, "fits", "best")}
         for row in sweeps.rivals_together(sweep, sweep.rows)
     ]
     axes = [
-        {"name": printable(axis), "isSize": axis not in ("device", "dtype"), "isBatch": axis == batch}
+        {
+            "name": printable(axis),
+            "isSize": axis not in ("device", "dtype"),
+            "isBatch": axis == sweep.batch_axis,
+            "isTask": axis in tasks,
+        }
         for axis in sweep.axes
     ]
     return render(
         "sweep.html",
         title=f"Sweep of {sweep.model}",
-        data={"axes": axes, "points": points, "unit": sweeps.rate_unit(sweep)},
-        scripts=("axes.js", "sweep.js"),
+        data={"axes": axes, "points": points, "unit": sweeps.rate_unit(sweep), "negligible": NEGLIGIBLE},
+        scripts=("axes.js", "choosing.js", "labels.js", "sweep.js"),
         styles=("sweep.css",),
+        breaches=breaches,
         sweep=sweep,
         columns=columns,
+        tasks=tasks,
         words=sweeps,
     )
 
 
-def serving_report(result: Serving) -> str:
+def _likely_range(row: Row) -> str:
+    return " to ".join(map(format_time, row["latency_range_ns"] or ()))
+
+
+def serving_report(result: Serving, breaches: Sequence[str] = ()) -> str:
     tokens_each = result.output_tokens_per_second / result.requests_per_second
     own = {
         "rate": result.offered_rate or result.requests_per_second,
@@ -128,6 +176,9 @@ def serving_report(result: Serving) -> str:
         data={"curve": result.curve, "own": own, "overTime": result.over_time},
         scripts=("serving.js",),
         styles=("serving.css",),
+        breaches=list(dict.fromkeys([*result.misses, *breaches])),
         result=result,
+        mean_tokens=result._mean_tokens,
+        concurrency=result._concurrency,
         words=serving,
     )

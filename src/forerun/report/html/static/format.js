@@ -30,4 +30,19 @@ const formatCount = (count, unit = "") =>
 const formatWhole = (count) => WHOLE.format(count);
 const formatPercent = (share) => (share > 0 && share < 0.005 ? "<1%" : `${WHOLE.format(100 * share)}%`);
 const counted = (count, noun) => `${formatWhole(count)} ${noun}${count === 1 ? "" : "s"}`;
-const shortened = (name, most) => (name.length <= most ? name : `…${name.slice(1 - most)}`);
+
+/** The end of a scoped name tells it from its neighbours. It is cut at a slash if one is near. */
+function shortened(name, most) {
+  if (name.length <= most) return name;
+  const end = name.slice(1 - most);
+  const slash = end.indexOf("/");
+  return `…${slash > 0 && slash < most / 2 ? end.slice(slash) : end}`;
+}
+
+/** Each name is cut in one place: the first of these that tells the most names apart. */
+function shortenedApart(names, most) {
+  const half = most >> 1;
+  const cuts = [(name) => shortened(name, most), (name) => `${name.slice(0, half)}…${name.slice(half + 1 - most)}`, (name) => `${name.slice(0, most - 1)}…`];
+  const choices = cuts.map((cut) => names.map((name) => (name.length <= most ? name : cut(name))));
+  return choices.reduce((best, choice) => (new Set(choice).size > new Set(best).size ? choice : best));
+}

@@ -10,8 +10,6 @@ function facts(...rows) {
 }
 
 const aside = (text) => element("span", { class: "hint" }, text);
-/** A long name breaks after a slash rather than inside a word. */
-const breakable = (name) => element("span", {}, ...name.split(/(?<=\/)/).flatMap((part) => [part, element("wbr")]));
 const code = (text) => element("code", {}, text);
 
 function firstFew(items = [], show) {
@@ -43,7 +41,7 @@ function describeNode(run, node) {
       run.isCritical[node] && pill("critical path", "bad"),
     ),
     facts(
-      ["time", formatTime(duration), aside(`${formatPercent(duration / (run.total || 1))} of all ops' time`)],
+      ["time", formatTime(duration), !run.isTransfer(node) && aside(`${formatPercent(duration / (run.total || 1))} of all ops' time`)],
       ...twinRows(run, node),
       ["basis", kind.basis, aside(DATA.bases[kind.basis])],
       ["on", run.places[run.place[node]], run.stream[node] && aside(`stream ${run.stream[node]}`)],
@@ -68,20 +66,41 @@ function describeNode(run, node) {
   ];
 }
 
+/** What had the focus when the op was picked. */
+let opener = null;
+
+function closeInspector() {
+  const hadFocus = $("inspector").contains(document.activeElement);
+  select(view.run, -1, false);
+  if (hadFocus) (opener?.checkVisibility() ? opener : $("tracks")).focus({ preventScroll: true });
+}
+
+/** On a narrow screen the panel lies over the page, whose scroll padding keeps what is in use clear of it. */
+function keepOpenerClear() {
+  const panel = $("inspector");
+  const focused = document.activeElement;
+  if (!view.chosen || panel.contains(focused)) return;
+  opener = focused === document.body ? null : focused;
+  if (!panel.querySelector(".close").checkVisibility() || !opener?.closest(".explorer")) return;
+  (opener === $("tree") ? opener.querySelector(".current") : opener)?.scrollIntoView({ block: "nearest" });
+}
+
 function drawInspector() {
   const { run, node, chosen } = view;
   const panel = $("inspector");
   const hadFocus = panel.contains(document.activeElement);
   const title = (chosen || node < 0 ? "Selected op" : "Costliest op") + (RUNS.length > 1 ? `, ${run.label}` : "");
   const parts = [
-    element("button", { type: "button", class: "close", onclick: () => select(run, -1, false) }, "Close"),
+    element("button", { type: "button", class: "close", onclick: closeInspector }, "Close"),
     element("p", { class: "eyebrow" }, title),
     ...(node < 0 ? [aside("Pick an op in the timeline, the roofline or the layers.")] : describeNode(run, node)),
   ];
   panel.replaceChildren(element("div", { tabindex: -1 }, ...parts));
   panel.classList.toggle("chosen", chosen);
+  panel.scrollTop = 0;
   if (hadFocus) panel.firstChild.focus({ preventScroll: true });
 }
 
 drawInspector();
 when("select", drawInspector);
+when("select row", keepOpenerClear);

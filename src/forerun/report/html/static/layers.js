@@ -2,7 +2,7 @@
 
 function opItem(run, node, label) {
   const { flops, bytes } = run.kindOf(node);
-  return { label, node, ops: 1, time: run.duration[node], flops, bytes, slack: run.slack[node], start: run.start[node] };
+  return { label, node, ops: 1, isTransfer: run.isTransfer(node), time: run.duration[node], flops, bytes, slack: run.slack[node], start: run.start[node] };
 }
 
 function scopeItem(label, path, parent) {
@@ -11,9 +11,11 @@ function scopeItem(label, path, parent) {
   return item;
 }
 
+/** As in the JSON, only what takes time is counted. */
 function addUp(scope, item) {
+  if (!item.time || Boolean(item.isTransfer) !== Boolean(scope.isTransfer)) return;
   for (const key of ["ops", "time", "flops", "bytes"]) scope[key] += item[key];
-  if (item.time) for (const key of ["slack", "start"]) scope[key] = Math.min(scope[key], item[key]);
+  for (const key of ["slack", "start"]) scope[key] = Math.min(scope[key], item[key]);
 }
 
 /** Of the nodes that the search found: { root, items }, where `items` has each node's item. */
@@ -22,16 +24,20 @@ function layerTree(run, flat) {
   const scopes = new Map([["", root]]);
   const scopeAt = (layer) => {
     let scope = root;
-    for (const part of layer.split("/").filter(Boolean)) {
-      const path = scope.path ? `${scope.path}/${part}` : part;
-      scope = scopes.get(path) ?? scopes.set(path, scopeItem(part, path, scope)).get(path);
+    while (scope.path !== layer) {
+      const end = layer.indexOf("/", scope.path.length + 1);
+      const path = end > 0 ? layer.slice(0, end) : layer;
+      scope = scopes.get(path) ?? scopes.set(path, scopeItem(path.slice(scope.path && scope.path.length + 1), path, scope)).get(path);
     }
     return scope;
   };
+  let transfers = null;
+  // No layer has this path, since names hold only printable characters.
+  const transferScope = () => (transfers ??= Object.assign(scopeItem("Transfers", "\n", root), { isTransfer: true }));
   const byLayer = [];
   const items = run.name.map((name, node) => {
     if (run.found && !run.found[node]) return null;
-    const parent = flat ? root : (byLayer[run.layer[node]] ??= scopeAt(run.layers[run.layer[node]]));
+    const parent = run.isTransfer(node) ? transferScope() : flat ? root : (byLayer[run.layer[node]] ??= scopeAt(run.layers[run.layer[node]]));
     const prefix = [`${parent.path}/`, `/${parent.path}/`].find((start) => parent.path && name.startsWith(start));
     const item = opItem(run, node, prefix ? name.slice(prefix.length) : name);
     item.parent = parent;
@@ -49,7 +55,7 @@ function layerTree(run, flat) {
 
 /** A scope that holds one thing is a row for that thing. */
 function withoutLoneScope(item) {
-  if (item.children?.length !== 1) return item;
+  if (item.children?.length !== 1 || item.isTransfer) return item;
   const [only] = item.children;
   // An op without a scope is its own layer, and its name need not stand twice.
   const label = !only.children && only.label.replace(/^\//, "") === item.label ? only.label : `${item.label}/${only.label.replace(/^\//, "")}`;
@@ -64,7 +70,7 @@ function visibleItems(root, isOpen, order) {
     const item = stack.pop();
     if (item !== root) rows.push(item);
     if (!item.children || (item !== root && !isOpen(item))) continue;
-    if (item.order !== order) item.children.sort(order);
+    if (item.order !== order) item.children.sort((a, b) => Boolean(a.isTransfer) - Boolean(b.isTransfer) || order(a, b));
     item.order = order;
     for (let index = item.children.length - 1; index >= 0; index--) {
       item.children[index].depth = item.depth + 1;

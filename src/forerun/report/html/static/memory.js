@@ -28,18 +28,33 @@ function liveSteps(run, device) {
   return view.from < run.latency ? steps : [];
 }
 
+/** [run, device] for each other run that has the device that is shown. */
+const otherRuns = () =>
+  RUNS.filter((run) => run !== view.run).map((run) => [run, run.deviceLike(view.run, view.device)]).filter(([, device]) => device);
+
+/** What the peak may reach: the capacity, less what the runtime needs. Null without a capacity. */
+const roomOn = (device) => (device.capacity === null ? null : Math.max(device.capacity - device.beside, 0));
+
 /** Of the device that is shown, over all runs. */
 function memoryExtent() {
-  const devices = RUNS.map((run) => run.devices[view.device]);
+  const devices = [view.run.devices[view.device], ...otherRuns().map(([, device]) => device)];
   const peak = Math.max(...devices.flatMap((device) => [device.peak, curvePeak(device)]), 1);
-  return { peak, persistent: Math.min(...devices.map((device) => device.persistent), peak - 1), capacity: devices[0].capacity };
+  return { peak, persistent: Math.min(...devices.map((device) => device.persistent), peak - 1), room: roomOn(devices[0]) };
+}
+
+function describeRoom(device) {
+  if (device.capacity === null) return "This device has no limit on its memory.";
+  const free = device.capacity - device.beside - device.peak;
+  const taken = device.beside ? `With the ${formatBytes(device.beside)} that the runtime needs, the peak` : "The peak";
+  const capacity = `the capacity of ${formatBytes(device.capacity)}`;
+  return free < 0 ? `${taken} is ${formatBytes(-free)} over ${capacity}.` : `${taken} leaves ${formatBytes(free)} of ${capacity} free.`;
 }
 
 function bytesInSight() {
-  const { peak, persistent, capacity } = memoryExtent();
+  const { peak, persistent, room } = memoryExtent();
   const scale = $("memory-scale").value;
   const low = scale === "live tensors" ? Math.max(persistent - 0.12 * (peak - persistent), 0) : 0;
-  const high = scale === "capacity" ? Math.max(peak, capacity) : peak;
+  const high = scale === "capacity" ? Math.max(peak, room) : peak;
   return [low, high + 0.16 * (high - low)];
 }
 
@@ -60,22 +75,25 @@ function drawMemory() {
     line([steps[0], steps.at(-1)].filter(Boolean).map(([time]) => [time, 0]), device.persistent, area("weights", "tozeroy")),
     line(steps, device.persistent, area("live", "tonexty")),
   ];
-  for (const run of RUNS.filter((each) => each !== view.run)) {
-    const other = run.devices[view.device];
+  for (const [run, other] of otherRuns()) {
     traces.push(line(liveSteps(run, other), other.persistent, { line: { color: colour("faint"), width: 1 } }));
   }
   const levels = [{ bytes: device.peak, text: "peak", name: "soft", side: 1 }];
-  if (device.capacity && device.capacity < high) levels.push({ bytes: device.capacity, text: "capacity", name: "bad", side: 0 });
+  const room = roomOn(device);
+  if (room !== null && room < high) levels.push({ bytes: room, text: device.beside ? "usable" : "capacity", name: "bad", side: 0 });
   return plot($("memory-plot"), traces, {
     height: MEMORY_PX,
     margin: { ...timeMargins(), t: 6 },
     hovermode: false,
     xaxis: timeAxis(),
     yaxis: plotAxis({ range: [low / unit.size, high / unit.size], ticksuffix: ` ${unit.name}`, fixedrange: true, nticks: 5 }),
-    shapes: levels.map(({ bytes, text, name, side }) => ({
+    shapes: levels.map(({ bytes, name }) => ({
       type: "line", xref: "paper", x0: 0, x1: 1, y0: bytes / unit.size, y1: bytes / unit.size,
       line: { color: colour(name), width: 1, dash: "dash" },
-      label: { text: `${text} ${formatBytes(bytes)}`, textposition: side ? "end" : "start", yanchor: "bottom", font: { color: colour(name) } },
+    })),
+    annotations: levels.map(({ bytes, text, name, side }) => ({
+      text: `${text} ${formatBytes(bytes)}`, xref: "paper", x: side, y: bytes / unit.size, yanchor: "bottom", yshift: 1,
+      showarrow: false, borderpad: 0, bgcolor: colour("card"), font: { color: colour(name) },
     })),
   }, { doubleClick: false });
 }
@@ -84,21 +102,17 @@ function describeMemory() {
   const { run } = view;
   const device = run.devices[view.device];
   const isMeasured = curvePeak(device) !== device.peak;
-  const remarks = [
-    device.capacity ? `capacity ${formatBytes(device.capacity)}, ${formatPercent(device.peak / device.capacity)} used` : "no limit",
-    device.beside && `the runtime needs ${formatBytes(device.beside)} more`,
-    isMeasured && "the peak is measured, and the curve is simulated",
-  ];
+  const remarks = [describeRoom(device), isMeasured && "The peak is measured, and the curve is simulated."];
   $("memory-legend").replaceChildren(
     legendKey("weights", run.stored),
     legendKey("live", "live tensors"),
-    ...RUNS.filter((other) => other !== run).map((other) => legendKey("faint", other.label, "line")),
-    element("span", { class: "faint" }, remarks.filter(Boolean).join("; ")),
+    ...otherRuns().map(([other]) => legendKey("faint", other.label, "line")),
+    element("span", { class: "faint" }, remarks.filter(Boolean).join(" ")),
   );
   $("device").value = view.device;
-  const where = `${formatBytes(device.peak)} on ${run.places[view.device]}`;
+  const where = `The peak on ${run.places[view.device]} is ${formatBytes(device.peak)}`;
   const moment = device.peakNode === null ? [] : [", as ", nodeLink(run, device.peakNode), " starts"];
-  $("peak-moment").replaceChildren(where, ...moment, isMeasured ? ". The tensors are simulated." : "");
+  $("peak-moment").replaceChildren(where, ...moment, isMeasured ? ". The tensors are simulated." : ".");
 
   const row = (label, bytes, name, spec) =>
     element(
@@ -113,23 +127,28 @@ function describeMemory() {
       "tbody",
       {},
       row(run.stored, device.persistent, "weights"),
-      ...device.atPeak.map(([name, bytes, node, spec]) => row(node === null ? name : nodeLink(run, node, name), bytes, "live", spec)),
+      ...device.atPeak.map(([name, bytes, node, spec]) => row(node === null ? breakable(name) : nodeLink(run, node, name), bytes, "live", spec)),
       rest.length && row(`${formatWhole(rest.length)} more`, rest.reduce((sum, bytes) => sum + bytes), "other"),
     ),
   );
 }
 
-{
-  const { peak, persistent, capacity } = memoryExtent();
-  if (!view.run.devices.some((device) => device.capacity)) $("memory-scale").options[0].remove();
-  const crowded = capacity && peak >= LEAST_SHARE_IN_SIGHT * capacity;
-  $("memory-scale").value = crowded ? "capacity" : peak > persistent + 1 && persistent > 0.9 * peak ? "live tensors" : "peak";
-  $("device").append(...view.run.devices.map((_, index) => element("option", { value: index }, view.run.places[index])));
+function listDevices() {
+  $("device").replaceChildren(...view.run.devices.map((_, index) => element("option", { value: index }, view.run.places[index])));
   $("device-choice").hidden = view.run.devices.length < 2;
 }
+
+{
+  const { peak, persistent, room } = memoryExtent();
+  if (!view.run.devices.some((device) => device.capacity)) $("memory-scale").options[0].remove();
+  const crowded = room !== null && peak >= LEAST_SHARE_IN_SIGHT * room;
+  $("memory-scale").value = crowded ? "capacity" : peak > persistent + 1 && persistent > 0.9 * peak ? "live tensors" : "peak";
+}
+listDevices();
 describeMemory();
 await drawMemory();
 followZoom($("memory-plot"));
+when("run", listDevices);
 when("run device", describeMemory);
 when("run device span theme resize", oncePerFrame(drawMemory));
 $("device").addEventListener("change", () => showDevice(Number($("device").value)));

@@ -14,6 +14,9 @@ function element(tag, attributes = {}, ...children) {
   return made;
 }
 
+/** A long name breaks after a slash rather than inside a word. */
+const breakable = (name) => element("span", {}, ...name.split(/(?<=\/)/).flatMap((part) => [part, element("wbr")]));
+
 const announce = (event) => document.dispatchEvent(new Event(`forerun-${event}`));
 
 function when(events, listener) {
@@ -56,15 +59,27 @@ function hideTip() {
   $("tip").hidden = true;
 }
 
+const SYSTEM_IS_DARK = matchMedia("(prefers-color-scheme: dark)");
+
+/** A theme other than the system's is remembered, and page.html reads it back. */
 function setTheme(dark) {
-  document.documentElement.dataset.theme = dark ? "dark" : "light";
+  const theme = dark ? "dark" : "light";
+  document.documentElement.dataset.theme = theme;
+  try {
+    if (dark === SYSTEM_IS_DARK.matches) localStorage.removeItem("forerun-theme");
+    else localStorage.setItem("forerun-theme", theme);
+  } catch {
+    // A notebook's frame has no storage.
+  }
   announce("theme");
 }
 
 $("theme").addEventListener("click", () => setTheme(document.documentElement.dataset.theme !== "dark"));
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", (query) => setTheme(query.matches));
+SYSTEM_IS_DARK.addEventListener("change", (query) => setTheme(query.matches));
 addEventListener("resize", oncePerFrame(() => announce("resize")));
 addEventListener("scroll", hideTip);
+// A finger never leaves what it has tapped, so its next touch takes the tooltip away.
+addEventListener("pointerdown", hideTip);
 
 /** `actions` has a function for each key. Shortcuts of the browser, and keys in a child control, pass. */
 function handleKeys(target, actions) {

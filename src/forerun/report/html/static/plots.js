@@ -16,6 +16,11 @@ function plotAxis(settings) {
   return { gridcolor: colour("track"), linecolor: line, zeroline: false, ticklabelstandoff: 4, exponentformat: "none", ...settings };
 }
 
+// Plotly takes every touch for the start of a zoom. Kept from it, a swipe scrolls and a tap becomes a click.
+for (const type of ["touchstart", "touchmove", "touchend"]) {
+  addEventListener(type, (event) => event.target.closest?.(".js-plotly-plot") && event.stopPropagation(), { capture: true, passive: true });
+}
+
 /** Draws or redraws at the width that the element has now. Call it again on "theme" and "resize". */
 function plot(target, traces, layout, config = {}) {
   const theme = {
@@ -54,5 +59,8 @@ function plotPoints(target, traces, layout, tipOf, onPick = () => {}) {
   LISTENING.add(target);
   target.on("plotly_hover", ({ points, event }) => showTip(event, ...tipOf(points[0].customdata)));
   target.on("plotly_unhover", hideTip);
-  target.on("plotly_click", ({ points }) => onPick(points[0].customdata));
+  target.on("plotly_click", ({ points, event }) => {
+    showTip(event, ...tipOf(points[0].customdata));
+    onPick(points[0].customdata);
+  });
 }

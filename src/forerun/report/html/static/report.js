@@ -8,11 +8,18 @@ function goTo(id) {
 
 for (const button of document.querySelectorAll("[data-go]")) button.addEventListener("click", () => goTo(button.dataset.go));
 
-for (const button of document.querySelectorAll("[data-search]")) {
+for (const button of document.querySelectorAll("[data-pick]")) {
   button.addEventListener("click", () => {
-    $("search").value = button.dataset.search;
-    search();
+    if (button.dataset.in) showRun(RUNS[button.dataset.in]);
+    pick(button.dataset.pick, button.dataset.name);
     goTo("layers");
+  });
+}
+
+for (const button of document.querySelectorAll("[data-node]")) {
+  button.addEventListener("click", () => {
+    select(view.run, Number(button.dataset.node));
+    goTo("timeline");
   });
 }
 
@@ -30,7 +37,7 @@ when("run", () => {
 
 addEventListener("keydown", (event) => {
   if (event.target === $("search") || event.ctrlKey || event.metaKey) return;
-  if (event.key === "Escape") select(view.run, -1, false);
+  if (event.key === "Escape") closeInspector();
   if (event.key !== "/") return;
   event.preventDefault();
   $("search").focus();

@@ -35,8 +35,8 @@ function describeRoofline(points) {
   const limits = roofs.map(([dtype, rate]) => `${dtype} ${formatCount(rate, "FLOP/s")}`);
   const roofed = points && bandwidth && limits.length;
   const remarks = [
-    points ? `A point is the ops of one shape on ${name}, sized by their time.` : `No op on ${name} has a count of FLOPs.`,
-    points > rooflinePoints.length && `Left out: ${formatWhole(points - rooflinePoints.length)} with little time or work.`,
+    points ? `Each point stands for the ops of one shape on ${name}, and is sized by their time.` : `No op on ${name} has a count of FLOPs.`,
+    points > rooflinePoints.length && `The plot leaves out ${counted(points - rooflinePoints.length, "point")} with little time or work.`,
     roofed && rooflinePoints.some((point) => point.rate > 1.05 * point.intensity * bandwidth) && "Data in a cache lifts a point above the slope.",
   ];
   $("roofline-hint").textContent = remarks.filter(Boolean).join(" ");
@@ -81,7 +81,10 @@ function drawRoofline() {
     dots(selected, "skip", { opacity: 1, line: { color: colour("ink"), width: 2 } }),
   ];
   const layout = { height: ROOFLINE_PX, margin: { l: 58, r: 8, t: 8, b: 38 }, xaxis, yaxis, uirevision: `${run.label} ${view.device}` };
-  plotPoints($("roofline-plot"), traces, layout, rooflineTip, (index) => select(view.run, rooflinePoints[index].node));
+  plotPoints($("roofline-plot"), traces, layout, rooflineTip, (index) => {
+    $("roofline-plot").focus({ preventScroll: true });
+    select(view.run, rooflinePoints[index].node);
+  });
 }
 
 function rooflineTip(index) {

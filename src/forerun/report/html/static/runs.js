@@ -17,7 +17,10 @@ class Run {
     this.size = this.name.length;
     this.isCritical = new Uint8Array(this.size);
     for (const node of this.critical) this.isCritical[node] = 1;
-    this.total = this.duration.reduce((sum, duration) => sum + duration, 0);
+    this.transfers = new Set(columns.transfers);
+    this.divided = new Set(columns.divided);
+    /** The time of all ops, of which every share is taken. Transfers are not ops. */
+    this.total = this.duration.reduce((sum, duration, node) => (this.isTransfer(node) ? sum : sum + duration), 0);
     /** Per place and lane: its nodes, which do not overlap, by start. */
     this.lanes = this.places.map(() => []);
     this.busy = this.places.map(() => 0);
@@ -39,11 +42,12 @@ class Run {
   }
 
   isTransfer(node) {
-    return this.place[node] >= this.devices.length;
+    return this.transfers.has(node);
   }
 
   costliest() {
-    return this.duration.reduce((best, duration, node) => (duration > this.duration[best] ? node : best), 0);
+    const own = (node) => (this.isTransfer(node) ? 0 : this.duration[node]);
+    return this.duration.reduce((best, _, node) => (own(node) > own(best) ? node : best), 0);
   }
 
   readersOf(node) {
@@ -57,6 +61,23 @@ class Run {
     const twin = this.name.indexOf(other.name[node]);
     const same = twin >= 0 && this.kindOf(twin).op === other.kindOf(node).op;
     return same && String(this.origins[twin]) === String(other.origins[node]) ? twin : -1;
+  }
+
+  /** What this run has of another's device: the one of the same name, or else undefined. */
+  deviceLike(other, device) {
+    const bothHaveOne = this.devices.length === 1 && other.devices.length === 1;
+    return this.devices[bothHaveOne ? 0 : this.places.indexOf(other.places[device])];
+  }
+
+  /** Finds just the ops that a row of the verdict adds up: those of a type, inside a scope, or of one layer. */
+  pick(what, name) {
+    const layerOf = (node) => this.layers[this.layer[node]];
+    const holds = {
+      op: (node) => this.kindOf(node).op === name,
+      scope: (node) => `${layerOf(node)}/`.startsWith(`${name}/`),
+      layer: (node) => (layerOf(node) || (this.origins[node]?.[0] ?? this.name[node])) === name,
+    }[what];
+    this.found = this.duration.map((duration, node) => duration > 0 && !this.isTransfer(node) && holds(node));
   }
 
   /** Each word must be in the node's name, op or layer, or in a name that was fused into it. */
@@ -79,8 +100,8 @@ const view = {
   node: RUNS.at(-1).size ? RUNS.at(-1).costliest() : -1,
   /** Whether the reader picked the node. */
   chosen: false,
-  /** Before a plan, the fullest device is the one that shows what the plan did. */
-  device: RUNS[0].fullest,
+  /** Of that run. At first it is the one that the verdict names. */
+  device: RUNS.at(-1).fullest,
   from: 0,
   to: LONGEST_NS,
 };
@@ -88,12 +109,16 @@ const view = {
 function select(run, node, chosen = true) {
   const changed = run !== view.run;
   Object.assign(view, { run, node, chosen });
-  if (changed) announce("run");
-  if (chosen && node >= 0 && !run.isTransfer(node)) showDevice(run.place[node]);
+  if (changed) {
+    view.device = run.fullest;
+    announce("run");
+  }
+  if (chosen && node >= 0 && run.place[node] < run.devices.length) showDevice(run.place[node]);
   announce("select");
 }
 
 function showRun(run) {
+  if (run === view.run) return;
   const twin = view.node < 0 || !view.chosen ? -1 : run.twinOf(view.run, view.node);
   select(run, twin >= 0 || !run.size ? twin : run.costliest(), twin >= 0);
 }
@@ -113,4 +138,4 @@ function showSpan(from, to) {
 }
 
 const nodeLink = (run, node, text = run.name[node]) =>
-  element("button", { type: "button", class: "link", title: text, onclick: () => select(run, node) }, shortened(text, 28));
+  element("button", { type: "button", class: "link", title: text, onclick: () => select(run, node) }, breakable(shortened(text, 72)));

@@ -1,17 +1,16 @@
-// The timeline's axes, and how the mouse and the keys zoom and select in it.
+// The timeline's axes, and how the mouse, a finger and the keys zoom and select in it.
 
 // A link from gpu:0 to gpu:1 is labelled "gpu:0 → 1".
 const NUMBERED_ENDS = /^(.*:)(\d+) -> \1(\d+)$/;
 const LETTER_PX = 6.2;
 const RIGHT_PX = 12;
 const AXIS_PX = 24;
-const REACH_PX = 3;
+const REACH_PX = { mouse: 3, touch: 14 };
 const ZOOM_STEP = 2;
 
-function bandLabels() {
-  const letters = Math.max(9, Math.min(Math.floor($("tracks").clientWidth / 4 / LETTER_PX), 26));
-  return BANDS.map((band) => shortened(band.run.places[band.place].replace(NUMBERED_ENDS, "$1$2 -> $3").replace(" -> ", " → "), letters));
-}
+const PLACE_NAMES = BANDS.map((band) => band.run.places[band.place].replace(NUMBERED_ENDS, "$1$2 -> $3").replace(" -> ", " → "));
+
+const bandLabels = () => shortenedApart(PLACE_NAMES, Math.max(9, Math.min(Math.floor($("tracks").clientWidth / 4 / LETTER_PX), 26)));
 
 /** The memory plot has the same margins, so that its times line up. */
 function timeMargins() {
@@ -66,6 +65,14 @@ function followZoom(target) {
     event.preventDefault();
   };
   target.addEventListener("wheel", onWheel, { passive: false });
+  let fingerAt = 0;
+  target.addEventListener("pointerdown", (event) => (fingerAt = event.clientX));
+  // The style sheet leaves vertical swipes to the browser, which then sends no moves.
+  target.addEventListener("pointermove", (event) => {
+    if (event.pointerType !== "touch" || !event.isPrimary) return;
+    panBy((fingerAt - event.clientX) / barsWidth());
+    fingerAt = event.clientX;
+  });
 }
 
 function paintBars() {
@@ -88,14 +95,14 @@ function drawTimeAxes() {
 }
 
 /** [run, node] under the pointer, or null. */
-function nodeUnder(event) {
+function nodeUnder(event, reachPx = REACH_PX.mouse) {
   const y = event.clientY - $("bars").getBoundingClientRect().top;
   const band = BANDS.find(({ top, height }) => top <= y && y < top + height);
   const nodes = band && lanesOf(band)[Math.floor(((y - band.top) / band.height) * lanesOf(band).length)];
   const time = timeAt(event);
   if (!nodes || time < view.from || time > view.to) return null;
   const node = nearestIn(band.run, nodes, time);
-  const reach = (REACH_PX * (view.to - view.from)) / barsWidth();
+  const reach = (reachPx * (view.to - view.from)) / barsWidth();
   return band.run.start[node] - reach <= time && time <= band.run.end(node) + reach ? [band.run, node] : null;
 }
 
@@ -147,9 +154,11 @@ $("tracks").addEventListener("mousemove", (event) => {
   const line = `${run.kindOf(node).op} · ${formatTime(run.duration[node])}`;
   showTip(event, run.name[node], line + (run.isCritical[node] ? " · on the critical path" : ""));
 });
+let reachPx = REACH_PX.mouse;
+$("tracks").addEventListener("pointerdown", (event) => (reachPx = REACH_PX[event.pointerType] ?? REACH_PX.mouse));
 // Plotly sends a click on only if the pointer was not dragged.
 $("tracks").addEventListener("click", (event) => {
-  const hit = nodeUnder(event);
-  if (hit) select(...hit);
+  const hit = nodeUnder(event, reachPx);
   $("tracks").focus({ preventScroll: true });
+  if (hit) select(...hit);
 });

@@ -25,13 +25,15 @@ const tree = {
   current: null,
   /** By path: what the reader has opened or closed. */
   opened: new Map(),
+  /** [what, name] of the verdict's row whose ops are shown, or null. */
+  picked: null,
   column: null,
   rising: false,
   order: null,
 };
 
-/** Unless the reader says otherwise, a scope is open if it holds most of the time, or something found. */
-const isOpen = (item) => tree.opened.get(item.path) ?? (view.run.found !== null || item.time > 0.6 * view.run.total);
+/** Unless the reader says otherwise, a scope is open if the JSON lists its parts, or it holds something found. */
+const isOpen = (item) => tree.opened.get(item.path) ?? (view.run.found !== null || view.run.divided.has(item.path));
 
 function sortBy(column) {
   tree.rising = column === tree.column ? !tree.rising : Boolean(column.rising);
@@ -54,7 +56,11 @@ function buildTree() {
   Object.assign(tree, layerTree(run, $("flat").checked), { current: null });
   const { ops, time } = tree.root;
   const share = formatPercent(time / (run.total || 1));
-  $("matches").textContent = run.found ? `${counted(ops, "op")} found: ${formatTime(time)}, ${share} of the time` : "";
+  const [what, name] = tree.picked ?? [];
+  const which = !what ? "found" : what === "op" ? `of type ${name}` : `in ${name}`;
+  const found = ops ? `The ${counted(ops, "op")} ${which} take${ops === 1 ? "s" : ""} ${formatTime(time)}, or ${share} of the time.` : `No op ${which} takes time.`;
+  $("matches").textContent = !run.found ? "" : tree.root.children.length ? found : "Nothing matches.";
+  $("found").hidden = !run.found;
   $("tree").scrollTop = 0;
   listRows();
 }
@@ -81,12 +87,12 @@ function rowOf(item, index) {
   const cell = (attributes, ...children) => element("div", { role: "gridcell", ...attributes }, ...children);
   const cells = TREE_COLUMNS.map((column) => {
     if (column.cell) return cell({}, column.cell(item[column.key], item));
-    if (column.key === "time") return cell({ class: "share" }, meter(name, share), formatPercent(share));
+    if (column.key === "time") return item.isTransfer ? cell({ class: "share" }) : cell({ class: "share" }, meter(name, share), formatPercent(share));
     return cell(
-      { style: `padding-left:${6 + 16 * Math.min(item.depth, MOST_INDENT)}px`, title: isOp ? run.name[item.node] : item.path },
+      { style: `padding-left:${6 + 16 * Math.min(item.depth, MOST_INDENT)}px`, title: isOp ? run.name[item.node] : item.path.trim() },
       element("i", { class: "mark", style: isOp ? `background:var(--${name})` : null }),
-      element("span", { class: "label" }, item.label),
-      op && element("span", { class: "hint" }, shortened(op, 24)),
+      element("span", { class: "label" }, element("bdi", { dir: "ltr" }, item.label)),
+      op && !item.label.endsWith(op) && element("span", { class: "hint" }, shortened(op, 24)),
     );
   });
   const attributes = {
@@ -110,6 +116,7 @@ function setOpen(item, open) {
 
 function activate(item) {
   if (!item) return;
+  $("tree").focus({ preventScroll: true });
   moveTo(item);
   if (item.children) setOpen(item, !isOpen(item));
 }
@@ -117,8 +124,9 @@ function activate(item) {
 function moveTo(item) {
   if (!item || item === tree.root) return;
   tree.current = item;
-  if (item.children) scrollToCurrent();
-  else select(view.run, item.node);
+  if (!item.children) return select(view.run, item.node);
+  scrollToCurrent();
+  announce("row");
 }
 
 function scrollToCurrent() {
@@ -158,12 +166,24 @@ const TREE_KEYS = {
   " ": () => activate(tree.current),
 };
 
-function search() {
-  const words = $("search").value.toLowerCase().split(/\s+/).filter(Boolean);
-  for (const run of RUNS) run.search(words);
+function showFound() {
   tree.opened.clear();
   buildTree();
   announce("search");
+}
+
+function search() {
+  const words = $("search").value.toLowerCase().split(/\s+/).filter(Boolean);
+  for (const run of RUNS) run.search(words);
+  tree.picked = null;
+  showFound();
+}
+
+function pick(what, name) {
+  $("search").value = "";
+  for (const run of RUNS) run.pick(what, name);
+  tree.picked = [what, name];
+  showFound();
 }
 
 for (const column of TREE_COLUMNS) {
@@ -187,6 +207,11 @@ $("search").addEventListener("keydown", (event) => {
   if (event.key !== "Enter" && event.key !== "ArrowDown") return;
   event.preventDefault();
   search();
+  $("tree").focus();
   moveTo(tree.rows.find((item) => !item.children));
+});
+$("show-all").addEventListener("click", () => {
+  $("search").value = "";
+  search();
   $("tree").focus();
 });
