@@ -4,10 +4,10 @@ BIN := $(VENV)/bin
 NEWEST_PYTHON ?= python3.14
 WORKERS ?= auto
 
-.PHONY: demo test test-newest check
+.PHONY: demo test test-newest check docs
 
 demo: $(VENV)/installed
-	$(BIN)/forerun predict "$$($(BIN)/python -c 'import onnx; print(onnx.__path__[0])')/backend/test/data/light/light_resnet50.onnx" --on h100-sxm
+	$(BIN)/forerun predict examples/resnet50.onnx --on h100-sxm
 
 # Tests that need an extra are skipped without it.
 test: $(VENV)/installed-dev
@@ -25,6 +25,12 @@ check: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Generates the reference, pastes in what the manual's commands print, and builds the site into build/site.
+docs: $(VENV)/installed-dev
+	$(BIN)/pip install --quiet --editable '.[torch]'
+	$(BIN)/python -m scripts.manual
+	$(BIN)/mkdocs build
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

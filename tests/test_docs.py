@@ -1,84 +1,103 @@
-"""The manual's examples run.
+"""The manual is true: its examples run and print what it shows, and its reference is that of the code.
 
-On each page, in one folder: a block that follows a line ending in `name.ext`: is saved under that name,
-`python` blocks run in one namespace, and the `forerun` commands of `console` blocks must succeed. Each page
-has a fresh process, since a module that something else has imported can hide a fault.
+`make docs` brings both up to date. scripts/manual/examples.py says how a page's examples are run.
 """
 
 import inspect
 import json
 import os
 import re
-import shlex
-import shutil
+import subprocess
 import sys
 from importlib.util import find_spec
-from pathlib import Path
-from subprocess import PIPE, Popen
 
 import pytest
 
 import forerun
-from tests.samples import RESNET
+from scripts.manual import GENERATED
+from scripts.manual.examples import PAGES, ROOT, Runner, blocks, commands
+from scripts.manual.fresh import fresh_processes
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"(?:`([\w.-]+)`:\n\n)?^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-
-
-def runnable(page):
-    return [
-        block
-        for block in BLOCK.findall(page.read_text(encoding="utf-8"))
-        if block[1] in ("python", "console", "toml", "json", "csv")
-    ]
+TEXTS = {page.relative_to(ROOT).as_posix(): page.read_text(encoding="utf-8") for page in PAGES}
+WITH_EXAMPLES = [
+    name for name, text in TEXTS.items() if re.search("^```(console|python)$", text, re.MULTILINE)
+]
 
 
 @pytest.fixture(scope="module")
-def fresh(tmp_path_factory):
-    """Runs a script in a process of its own, and fails with what that wrote to standard error."""
+def fresh():
     if not hasattr(os, "fork"):
         pytest.skip("the fresh processes are forks")
-    log = tmp_path_factory.mktemp("fresh") / "log"
-    command = [sys.executable, ROOT / "tests/fresh.py", "numpy", "onnx", "pydantic.main", "rich.table"]
-    with log.open("a") as errors, Popen(command, stdin=PIPE, stdout=PIPE, stderr=errors, text=True) as server:
-
-        def run(script, folder):
-            log.write_text("")
-            print(json.dumps([str(folder), script]), file=server.stdin, flush=True)
-            assert server.stdout.readline() == "0\n", log.read_text()
-
+    with fresh_processes() as run:
         yield run
+
+
+@pytest.fixture(scope="module")
+def runner(fresh, tmp_path_factory):
+    return Runner(fresh, tmp_path_factory.mktemp("cache"))
 
 
 def test_every_public_name_is_there_at_first(fresh):
     """One name stands for the others of its module."""
     for name in {inspect.getmodule(getattr(forerun, name)): name for name in forerun.__all__}.values():
-        fresh(f"from forerun import {name}", ROOT)
+        finished = fresh(f"from forerun import {name}", ROOT)
+        assert finished.status == 0, finished.errors
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if runnable(page)], ids=lambda page: page.name)
-def test_examples_run(page, fresh, tmp_path):
-    shutil.copy(RESNET, tmp_path / "resnet50.onnx")
-    steps = ["from pathlib import Path", "namespace = {'__name__': 'example'}"]
-    for file_name, language, code in runnable(page):
-        if language == "python":
-            for extra in re.findall(r"^import (torch|tensorflow)\b", code, re.MULTILINE):
-                if not find_spec(extra):
-                    pytest.skip(f"it needs {extra}")
-            steps.append(f"exec(compile({code!r}, {page.name!r}, 'exec'), namespace)")
-        elif language == "console":
-            if " hf:" in code and not (find_spec("torch") and find_spec("transformers")):
-                pytest.skip("it needs torch and transformers")
-            for command in re.findall(r"^\$ forerun (.*)", code, re.MULTILINE):
-                words = shlex.split(command, comments=True)
-                steps += ["from forerun.cli.main import run", f"assert run({words!r}) == 0, {command!r}"]
-        elif file_name:
-            steps.append(f"Path({file_name!r}).write_text({code!r}, encoding='utf-8')")
-    fresh("\n".join(steps), tmp_path)
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
+def test_examples_print_what_is_shown(name, runner, tmp_path):
+    text = TEXTS[name]
+    has_hf = any(word.startswith("hf:") for words in commands(text) for word in words)
+    if (has_hf or "\nimport torch\n" in text) and not (find_spec("torch") and find_spec("transformers")):
+        pytest.skip("it needs torch and transformers")
+    assert runner.pasted(text, tmp_path) == text, "run `make docs`"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_a_changed_figure_and_a_failed_limit_are_noticed(runner, tmp_path):
+    command = "forerun predict examples/resnet50.onnx --on l4 --max-latency 1us"
+    pasted = runner.pasted(f"```console\n$ {command}\nlatency 1 ns\n$ echo $?\n0\n```", tmp_path)
+    assert "latency 1 ns" not in pasted and "resnet50" in pasted.split("\n", 2)[2]
+    assert pasted.endswith("$ echo $?\n1\n```")
+
+
+def test_only_commands_that_need_a_gpu_or_a_server_are_not_run():
+    shell = [block.code for text in TEXTS.values() for block in blocks(text) if block.language == "sh"]
+    unrun = re.findall("^forerun .*", "".join(shell), re.MULTILINE)
+    assert [line for line in unrun if not re.search("--provider cuda|--scheduler", line)] == []
+
+
+@pytest.mark.parametrize("name", GENERATED)
+def test_the_reference_is_current(name):
+    assert GENERATED[name]() == TEXTS[name], "run `make docs`"
+
+
+def test_the_reference_names_all_that_was_released():
+    reference = " ".join(text for name, text in TEXTS.items() if name.startswith("docs/reference/"))
+    released = json.loads((ROOT / "tests/released/surface.json").read_bytes())
+    names = {name.rpartition(".")[2] for members in released.values() for name in members}
+    assert names - set(re.findall(r"[\w-]+", reference)) == set()
+    assert set(forerun.__all__) - set(re.findall(r"^### (\w+)$", reference, re.MULTILINE)) == set()
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_links_lead_somewhere(name):
+    for target, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", TEXTS[name]):
+        path = (ROOT / name).parent / target if target else ROOT / name
+        assert path.exists()
+        if heading:
+            titles = re.findall("^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_the_code_names_only_pages_that_exist():
+    sources = [path for folder in ("src", "benchmarks", "tests") for path in (ROOT / folder).rglob("*.py")]
+    named = {name for path in sources for name in re.findall(r"docs/[\w/-]+\.md", path.read_text("utf-8"))}
+    assert named - set(TEXTS) == set()
+
+
+def test_the_site_builds_without_a_warning(tmp_path):
+    """A page that mkdocs.yml leaves out is one."""
+    pytest.importorskip("mkdocs")
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr

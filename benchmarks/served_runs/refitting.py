@@ -36,11 +36,16 @@ def _spreads(linear, predicted):
     }
 
 
-def refit(runs, rows, peers, folder):
+def fits_of(runs):
+    """The linear model, the constants that all series give, and by series the constants without it."""
     linear, everything = Linearised(runs, PRIORS), np.ones(len(runs), bool)
     linear.move_to(linear.fit(everything))
-    constants = linear.fit(everything)
     without = {series: linear.fit(linear.series != series) for series in dict.fromkeys(linear.series)}
+    return linear, linear.fit(everything), without
+
+
+def refit(runs, rows, peers, folder):
+    linear, constants, without = fits_of(runs)
     predicted = np.array([run.predicted(without[run.row["series"]]) for run in runs])
     spreads, found = _spreads(linear, predicted), {row["id"]: scoring.figures(row) for row in rows}
     for run, means in zip(runs, predicted, strict=True):

@@ -1,6 +1,15 @@
 """Predict how a machine-learning model will run on your devices, before you run it.
 
-Names are imported on first use, so that `import forerun` loads none of numpy, onnx or a framework.
+The public names are those in `forerun.__all__`, with the attributes that the reference shows. Modules below
+`forerun` are private. Names are imported on first use, so `import forerun` loads no numpy, onnx or framework.
+
+An argument has the name of its flag, and messages speak of the flag. The exceptions are `static_shapes=False`
+for `--learn-shapes`, `contiguous=False` for `--unrestricted`, and a plural for a flag that you can repeat.
+Times in arguments are seconds, and other amounts are numbers in base units. A word may be in any letter case,
+a path may be text, an element type may be numpy's, and `8e9` is a whole number.
+
+Bad input raises `InputError`, which is a `ValueError`. So does `must_fit=True` wherever `--must-fit` would
+exit with 1. Progress and warnings go to the logger `forerun`.
 """
 
 import re as _re

@@ -1,4 +1,4 @@
-"""The shipped constants, against a few public runs of Llama 3.1 8B. docs/serving.md credits their sources."""
+"""The shipped constants, against a few public runs of Llama 3.1 8B. docs/accuracy.md credits the sources."""
 
 import pytest
 

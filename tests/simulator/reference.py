@@ -1,4 +1,4 @@
-"""A slow, obvious simulator of task graphs, after docs/simulator.md. It shares no code with the kernels.
+"""A slow, obvious simulator of task graphs, after the manual. It shares no code with the kernels.
 
 Tasks come in a topological order, each pinned to a device by name. A host queues them in that order.
 """

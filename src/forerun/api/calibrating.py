@@ -35,9 +35,26 @@ def calibrate(
 ) -> Calibration:
     """Time synthetic ops on this machine for about `duration` seconds, fit curves to them, and save those.
 
-    `provider` is "cpu" or, for torch, "cuda" or "cuda:N". `threads` defaults to 1 and all cores.
-    Without `output`, the result is what `predict` uses from now on, and it keeps the other thread counts
-    of the one before. `on_progress` is told the share done, from 0 to 1.
+    `provider` is "cpu" or, for torch, "cuda" or "cuda:N". `threads` defaults to 1 and all cores. Without
+    `output`, the result is what `predict` uses from now on, and it keeps the other thread counts of the one
+    before. `on_progress` is told the share done, from 0 to 1.
+
+    It makes at least three passes over its probes. ONNX Runtime's need about 2 GiB for each thread count. The
+    result is `noisy` if passes differ by more than 12%, or if other programs take more than 15% of the CPU
+    time, and every prediction from it then warns. Predictions also warn, and widen their range, if the
+    runtime's version, the processor or its channel block has changed, or if their thread count was not
+    calibrated. Between two counts, time is linear in 1 / threads, and beyond them the nearest holds.
+
+    For "tensorflow" it fits float32 CPU kernels, and blocks that XLA compiles are priced as if they were not.
+    For "torch" on a CPU, it times about 1,500 ATen ops, mostly in float32. Predictions then include dispatch,
+    entering modules, page faults and kernels' scratch memory. They do not see a module's local variables, so
+    a module may need more memory than is predicted.
+
+    On a GPU it needs 5 GiB, and keeps both the kernel's time and the host's time to queue it. Probes miss a
+    model's own Python and the lower clock under long load, so expect predictions on the fast side. Attention
+    in training, recurrent layers and experts are guesses there. The calibration serves only that kind of GPU,
+    with torch's default use of TF32 and unchanged rates. For a GPU outside the catalogue or a MIG slice, name
+    it in a cluster file, with `kind = "gpu"` and `calibration = "FILE"`.
     """
     calibrator, counts = calibrator_named(runtime, provider), _thread_counts(threads)
     if not 0 < duration <= _MOST_SECONDS:

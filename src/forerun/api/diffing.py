@@ -47,10 +47,15 @@ def diff(
     must_fit: bool = False,
     **options: Unpack[PredictOptions],
 ) -> Diff:
-    """Each side is a model, a plan, a result, a profile, or a result's JSON as a dictionary or a file.
+    """Compare two models in latency, memory and FLOPs, in total and by layer.
 
-    Models are predicted as by `predict`. One beside a result or a plan takes from it the devices, sizes and
-    other settings that are not given. With `must_fit`, it is an error if the new side is not known to fit.
+    Each side is a model, a plan, a result, a profile, or a result's JSON as a dictionary or a file. Models
+    are predicted as by `predict`, and `dims` and `shapes` apply to each model that has the name. With
+    `must_fit`, it is an error if the new side is not known to fit.
+
+    A model beside a result or a plan takes over its devices, sizes, TF32 setting, engine, mode, type,
+    parallel layout, costs and policy, unless you give them. It does not take over a profile as its costs, or
+    learnt shapes. A result saved by 0.1.0 does not record a cluster file in full, so give that file again.
     """
     pricing, loading = split_options(options)
     sides, labels = (old, new), [_name(old, "old"), _name(new, "new")]

@@ -30,7 +30,7 @@ _NOT_THE_PLAN = "this is the original model on one device, not the plan; `foreru
 
 
 class MeasureOptions(LoadOptions, total=False):
-    """As for `MeasuringCostEstimator` and `load`."""
+    """The keyword arguments of `measure` and `compare`."""
 
     runtime: str | None
     steps: int | None
@@ -50,7 +50,35 @@ def measure(
     must_fit: bool = False,
     **options: Unpack[MeasureOptions],
 ) -> Measurement:
-    """Run `model` on this machine: its latency, the time of each op, and its peak memory."""
+    """Run `model` on this machine, and measure its latency, the time of each op and its peak memory.
+
+    `options` are those of `MeasureOptions`. The run happens in child processes, so a crash or a hang becomes
+    an `InputError`. With a `concurrency`, the latency is that under load.
+
+    **Inputs** that you do not give are made up, the same way each time. Indices are random but stay within
+    their table. Booleans and inputs named `mask` are ones, a `position` counts from 0, a `type`, `segment` or
+    `offset` is zeros, and a `length` is full. Floats are standard normal, or ones in a vector of up to 8, and
+    other integers are ones, or random if they have 8 bits. Where shapes or trips depend on data, one more run
+    finds them. Random weights stand in, with a warning, for missing ONNX data and for TensorFlow variables
+    outside a SavedModel.
+
+    **Op times** come from separate runs under the runtime's profiler, which slows small ops severalfold. Each
+    kernel gets its median less the profiler's overhead, and all are scaled to add up to the latency. With an
+    ONNX Runtime `provider` other than "cpu" there are no op times, and the latency includes copying the
+    inputs and outputs. Such a profile serves `diff`, but not `costs`.
+
+    **Memory** is the weights, the inputs and the rise of resident memory in a process that gives back each
+    tensor as it dies. That needs Linux with glibc, and elsewhere memory is simulated. On a GPU, torch's
+    allocator gives the peak.
+
+    **On PyTorch**, an `hf:` model runs its transformers class with random weights, a module runs as a copy in
+    inference mode, and a program runs its graph, with random weights if it was exported on the meta device. A
+    module must pass `torch.export`, so a Python `if` on a tensor's value has to become `torch.cond`. torch
+    may run `TransformerEncoder` and `MultiheadAttention` fused, while the ops' shares are those of the layers
+    spelled out, with a warning. forerun refuses a model that would not fit in the free memory, any engine but
+    `eager`, quantised types, autocast, a rewritten graph, feeds or fetches of an `hf:` model, and
+    `concurrency` for a step that changes a cache or the weights.
+    """
     with recording() as inputs:
         loaded = _loaded(model, options)
     measurement = _measure(*loaded, threads, concurrency, must_fit)

@@ -42,6 +42,27 @@ def optimize(
     The search ends after `time_limit` seconds or `iterations` moves, on Ctrl-C, or at a proof; with neither
     limit it has five seconds. `optimizers` rewrite the graph first. The rest is as for `predict`, whose
     answer is the plan's `before`.
+
+    Reading and pricing count against the time limit, but the search always gets 30% of it. Compiling on the
+    first use and writing the plan come on top. With `iterations` and no time limit, the result depends only
+    on the problem, the `seed` and whether the `exact` extra is installed. `on_progress` gets a record of
+    `value` (None while nothing fits), `lower_bound` and `fraction`. `policy` sets how the start runs, since a
+    plan brings its own order. `optimizers` get up to half the time, and a device that they give a node is a
+    pin.
+
+    Pins, groups and memory limits hold. When nothing fits, the error says which device is short and by how
+    much, except that the memory goal returns its best plan. "nothing fits" is proved, whereas after "found no
+    plan that fits" a longer search may find one. If only the start fits, it is the plan.
+
+    A plan has no stage or device that gains less than it costs. Predictions leave out the call of a stage, so
+    the choice between plans counts it as 50 us, kept between 0.1% and 1% of the figure. `after` can therefore
+    stay a little above a bound that more stages would meet.
+
+    For an ONNX model on "local", the memory goal works on the graph that ONNX Runtime runs, with its order
+    and its reuse of buffers. On other devices, or with the roofline, it compares with the file's order. In a
+    `.pt2` program, an op that writes in place stays behind those that read before it. In an `hf:` model only
+    whole layers move: for latency they stay on one device if they fit, and for memory each device is filled
+    to the same share.
     """
     chosen, allowance = goal_named(goal), TimeLimit(time_limit)
     for name, count in (("seed", seed), ("iterations", 0 if iterations is None else iterations)):
@@ -73,5 +94,16 @@ def run(
     timeout: float | None = DEFAULT_TIMEOUT_S,
     on_progress: Callable[[str], object] | None = None,
 ) -> PlanRun:
-    """Carry out a saved plan on this machine, check its outputs against the original's, and measure it."""
+    """Carry out a saved plan on this machine, check its outputs against the original's, and measure it.
+
+    The stages and the original run in turn in a child process, with a thread for each device, and always on
+    this machine's CPU. Outputs are compared on three sets of inputs. They match if no element differs by more
+    than 1e-4 of the output's largest value, or 1e-2 in 16-bit types, 1e-9 in float64 and nothing in integers.
+    An output that differs between two runs of the original is not checked.
+
+    For each device with a memory limit, a fresh process runs that device's stages alone. The growth of its
+    resident memory, with the inputs and the device's `reserved` bytes, is held against the limit. That needs
+    Linux, the model's real weights and a device that is not a GPU, and TensorFlow's one session cannot tell
+    several devices apart.
+    """
     return run_plan(plan, read_inputs(inputs), steps, timeout, on_progress or (lambda stage: None))

@@ -24,7 +24,9 @@ from forerun.results.prediction import Prediction
 def load(model: object, **options: Unpack[LoadOptions]) -> Workload:
     """Read a model without its weights, and bind what it leaves open.
 
-    `model` is a path, a model in memory, a `Graph`, or a `Workload` to bind again without reading again.
+    `model` is a path, an `hf:` name, a `ModelProto`, a `GraphDef`, a `tf.function`, a Keras model, an
+    `ExportedProgram`, a torch module with `example_inputs=`, or a `Graph`. Given a `Workload`, this binds the
+    model again without reading it. `options` are those of `LoadOptions`.
     """
     check_options(options, LoadOptions)
     return bound(*read_once(model, None, options))
@@ -62,10 +64,10 @@ def predict(
     must_fit: bool = False,
     **options: Unpack[LoadOptions],
 ) -> Prediction:
-    """How `model` will run on `on`, without running it. `model` and `options` are as for `load`.
+    """Predict how `model` will run on `on`, without running it. `model` and `options` are as for `load`.
 
-    `on` defaults to this machine or, for a plan, to the cluster and the costs that it was made for.
-    With `must_fit`, it is an error if the model is not known to fit.
+    `on` defaults to this machine or, for a plan, to the cluster and the costs that it was made for. With
+    `must_fit`, it is an error if the model is not known to fit.
     """
     pricing = Options(costs, policy, threads, tf32, probe, static_shapes)
     loaded = load_for(model, on, pricing, options)

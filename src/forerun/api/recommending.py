@@ -41,6 +41,16 @@ def recommend(
     """The fewest devices that serve a load within its limits, or the cheapest at a `price` for an hour.
 
     A target with a count, such as "8xl40s", is the most that may be used. Options that are given stay fixed.
+
+    The search covers the kind of GPU, the parallel sizes, the number of replicas and
+    `max_num_batched_tokens`, for which it tries the engine's own, 8,192, 2,048 and 512. It never changes the
+    engine or the types. Tensors are split only within a server. For each `tp`, it tries the three shortest
+    pipelines that hold the weights, where they could save devices. Layouts are tried in parallel, as the
+    points of a `sweep` are.
+
+    Among choices that cost the same, a sure one comes first, then the one with fewer pipeline stages, and
+    then the one that stays furthest from the limits. The best choice for each kind of GPU is always listed.
+    If nothing meets the limits, the warnings say why.
     """
     check_options(options, ServingOptions)
     check_workers(workers, executor, scheduler)

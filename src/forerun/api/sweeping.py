@@ -48,6 +48,20 @@ def sweep(
     The rest is as for `predict`. The points go to at most `workers` local processes, to an `executor`, or to
     the Dask `scheduler` at that address. `on_progress` gets the points done and their total. Called again, an
     interrupted sweep resumes. With `must_fit`, it is an error if any point is not known to fit.
+
+    A sweep has at most 100,000 points. It starts in your own process, and further processes join when seconds
+    of work remain, so a script needs no `__main__` guard. `executor` is any `concurrent.futures.Executor`, or
+    a Dask `Client`.
+
+    Dask workers need the same version of forerun, and `forerun[torch]` for `hf:` models, but no shared disk.
+    "local" means the machine that you call this on. A worker that dies costs no row. Points that need this
+    machine's runtime or your own code stay in your process: those with `probe`, learnt shapes, a profile,
+    your own cost model, a plan made for memory, a calibration of TensorFlow, PyTorch or a GPU, or a
+    calibration together with `feeds`.
+
+    Rows are kept in `FORERUN_HOME` until the sweep ends. It starts afresh if the model's graph, a cluster, a
+    calibration, an option or the version of forerun has changed, and always with learnt shapes or your own
+    cost model.
     """
     check_workers(workers, executor, scheduler)
     pricing, loading = split_options(options)

@@ -57,7 +57,7 @@ class Command(click.Command):
 
     def __init__(self, function: Callable[..., None]) -> None:
         params: list[click.Parameter] = []
-        self._arguments: list[tuple[str, str]] = []
+        self.arguments: list[tuple[str, str]] = []
         for parameter in _flat(function):
             name, default, (kind, about) = parameter.name, parameter.default, get_args(parameter.annotation)
             if isinstance(about, Option):
@@ -65,7 +65,7 @@ class Command(click.Command):
                 continue
             required, kind = default is not None, Path if kind is Path else str
             params.append(click.Argument([name], required=required, type=kind, metavar=about.metavar))
-            self._arguments.append((about.metavar, about.help))
+            self.arguments.append((about.metavar, about.help))
         super().__init__(
             function.__name__,
             callback=lambda **values: _called(function, values),
@@ -74,9 +74,9 @@ class Command(click.Command):
         )
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        if self._arguments:
+        if self.arguments:
             with formatter.section("Arguments"):
-                formatter.write_dl(self._arguments)
+                formatter.write_dl(self.arguments)
         super().format_options(ctx, formatter)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

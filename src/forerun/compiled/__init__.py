@@ -1,4 +1,15 @@
-"""The decorators for kernels, and the array types that they take."""
+"""The decorators for kernels, and the array types that they take.
+
+A kernel runs in one of three ways, with the same result. It is interpreted, at about 10 us for each node,
+while that has cost the process less than the next way would. Stored machine code takes 40 ms to load, without
+numba. When two seconds of interpreting are due, and in every search, numba compiles the kernel and its code
+is stored.
+
+The code lies in `__pycache__` beside its source, or else in `FORERUN_HOME/kernels`. It is compiled again when
+the processor, the kernel's file, a constant that it names or a function that it calls has changed. Only
+`compiler.py` imports numba. If the internals that it uses change, numba's public cache takes over, which
+starts more slowly.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast

@@ -61,6 +61,10 @@ class MeasuringCostEstimator(CostEstimator):
 
     After a warm-up come `steps` timed runs (None: about two seconds of them), one after another or, with a
     `concurrency`, on that many threads. `inputs` is a mapping or an .npz file; the rest are made up.
+
+    `predict_costs` takes any pruned, rewired or reordered version of the graph, and runs it on one device
+    with the workload's feeds and fetches. A conditional, a loop or an ONNX function runs whole, so its inside
+    cannot be changed.
     """
 
     @checked

@@ -18,13 +18,17 @@ from forerun.passes.driver import bind
 
 
 class LoadOptions(TypedDict, total=False):
-    """The fields of `Bindings`, as keyword arguments."""
+    """The keyword arguments that bind a model. Every function that takes a model accepts them.
+
+    Each one means what the flag of that name means.
+    """
 
     dims: Mapping[str, int]
     shapes: Mapping[str, Sequence[int]]
     feeds: Sequence[str]
     fetches: Sequence[str]
     branches: Mapping[str, bool]
+    """True stands for "then"."""
     trips: Mapping[str, int]
     signature: str | None
     tags: Sequence[str]
@@ -44,6 +48,7 @@ class LoadOptions(TypedDict, total=False):
     dp: int | None
     ep: int | None
     unknown_as_one: bool
+    """Leaves unbound dimensions unknown, so that they count as 1, as Grappler does."""
     example_inputs: object
     """For a `torch.nn.Module`: a tensor, a tuple of arguments or a mapping of keyword arguments."""
 
@@ -60,6 +65,7 @@ class PricingOptions(TypedDict, total=False):
     tf32: bool | None
     probe: bool
     static_shapes: bool
+    """False runs the model once, to learn the shapes that depend on data."""
 
 
 class PredictOptions(PricingOptions, LoadOptions, total=False):

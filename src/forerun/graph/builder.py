@@ -78,6 +78,10 @@ class GraphBuilder:
     """Each call adds a node and returns the name of its first output; further ones are `name:1` and so on.
 
     `domain` says whose op types are meant: "ai.onnx", "tensorflow" or one of your own.
+
+    A TensorFlow `Switch` takes the side that a constant predicate chooses, or that `branches={"NAME": True}`
+    does, where NAME is that of the `Switch`, its predicate or its `Merge`. Otherwise both sides run, and the
+    prediction is inaccurate. A built graph can be predicted and scheduled, but not measured.
     """
 
     @checked

@@ -28,6 +28,8 @@ __all__ = [
 
 @dataclass(frozen=True, slots=True)
 class Work:
+    """The base of every kind of work."""
+
     moved_bytes: int | None = field(default=None, kw_only=True)
     strided: bool = field(default=False, kw_only=True, repr=False)
     """Whether its kernel works out an address for each element, as its operands are not laid out alike."""

@@ -62,6 +62,14 @@ class SlackAnalysis:
     """How early and how late each node can start, if devices run any number of nodes at once.
 
     Without a cluster, nodes share a device if they ask for the same one.
+
+    Given a `Graph`, every node runs, and given a `Workload`, what its fetches need. `times` maps names to
+    nanoseconds or `Costs`, or is a whole `Prediction`. Data between devices takes `delay_ns`, or else the
+    time of the cluster's link, and control edges take none.
+
+    Grappler has `delay_ns=10_000` and `slots=2`, counts whole microseconds, and gives a node at least one.
+    With times so rounded, its `asap` and its makespan are ours plus 1, its `alap` is ours less our makespan,
+    and slack is equal.
     """
 
     def __init__(

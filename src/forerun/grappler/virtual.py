@@ -71,6 +71,35 @@ class VirtualScheduler:
     """Ask for the current node, price it, and mark it executed, until none is left.
 
     `rules` is "grappler" or "grappler-2018". Without `static_shapes`, shapes come from one real run.
+
+    Every node is handed to you, including inputs, weights, sends and receives. Give the costs of one run,
+    since a node in a loop is charged `repeats` times. States and `peak_memory()` can be read at any step, and
+    `summary()` at the end. A summary books transfers as compute time. As in Grappler, memory is counted in
+    the order of the steps, nothing is aliased, and an output that nothing reads takes no room.
+
+    Under these rules an op takes `ceil(operations / rate) + ceil(bytes / bandwidth)`. Constants, variables,
+    placeholders, identities, reshapes, sends and receives take 1 ns. An op without a rule, such as a function
+    call, costs its bytes, and an unknown dimension counts as 1. Ops of other formats are charged their own
+    FLOPs and bytes, but `Softmax` and functions that Grappler knows by name get Grappler's counts. Links and
+    `flops` are not read. In operations and bytes for each nanosecond:
+
+    - A `cpu` does `cores` times GHz, or 1 if either is unset, and moves its `bandwidth`, or 32.
+    - A `gpu` with an `architecture` does `cores` times GHz times 2 for each lane, and moves its `bandwidth`,
+      or 100. A core has 32 lanes below architecture 3, 192 below 4, 128 below 6, and otherwise 64.
+    - A `gpu` without one does 100 and moves 12. Any other kind does 1 and moves 12.
+
+    A node goes to the device that its device string gives, in any spelling that TensorFlow takes. Otherwise
+    it goes to the GPU with the lowest index, or else to such a CPU. Colocation plays no part. Devices count
+    by kind, so `/device:GPU:1` is the second of `4xl4`.
+
+    "grappler-2018" follows TensorFlow 1.12. Constants and variables take 0 ns, and `Squeeze` 1 ns. `Sigmoid`
+    counts 8 operations rather than 40, and `Inv` and `Reciprocal` 1 rather than 4. A control edge between
+    devices has a send and a receive, with `minus1` as the port in their names. Release 1.12 also charged
+    slightly more for a pool whose window is shorter than its stride, which is left out. These ops have no
+    rule: `Softmax`, `AddV2`, `AddN`, `Sum`, `Prod`, `Max`, `Min`, `All`, `ArgMax`, `TopKV2`, `Cast`,
+    `Select`, `Relu6`, `SquaredDifference`, `GatherNd`, `StridedSlice`, `ScatterAdd`,
+    `SparseTensorDenseMatMul`, `ResizeBilinear`, `ShapeN`, `ReadVariableOp`, `AssignAddVariableOp`,
+    `AssignSubVariableOp`, `Switch`, `Merge`, `Enter`, `Exit` and `NextIteration`.
     """
 
     @collector_paused()

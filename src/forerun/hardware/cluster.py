@@ -55,6 +55,8 @@ def _check_amount(owner: str, name: str, amount: int) -> None:
 
 @dataclass(frozen=True)
 class Device:
+    """A processor with its own memory. Its fields are those of a cluster file, in base units."""
+
     name: str
     kind: str = ""
     flops: Mapping[str, float] = field(default_factory=dict)
@@ -158,6 +160,8 @@ class Tier(NamedTuple):
 
 @dataclass(frozen=True)
 class Cluster:
+    """Devices, and the links between them."""
+
     devices: Sequence[Device]
     links: Sequence[Link] = ()
     _by_pair: dict[tuple[int, int], Link] = field(init=False, repr=False, compare=False)

@@ -108,7 +108,22 @@ def run_optimizers(
     time_limit: float | None = None,
     strict: bool = False,
 ) -> Optimized:
-    """Go through the list up to `rounds` times. With `strict`, a failure or an overrun is raised."""
+    """Let each optimizer propose a graph, score it with `estimator`, and keep only the gains.
+
+    An optimizer is a `GraphOptimizer` or one of these names. Fed and fetched names survive all of them.
+
+    - `prune` drops what no fetch needs.
+    - `identity` removes `Identity`, unless it orders nodes, moves data, or reads a variable or a branch.
+    - `cse` merges equal ops on equal inputs, but never random or stateful ones, ops without a rule, or
+      different weights.
+    - `latency`, `throughput` and `memory` are the searches. Score them with `policy="in-order"`, so that
+      their order counts.
+
+    The list runs up to `rounds` times, until nobody proposes anything. A graph that fits is best, then the
+    goal's figure decides, then fewer nodes, and then fewer devices. The score is infinite for a graph that is
+    invalid or, unless the goal is memory, does not fit. A failure or an overrun is logged and listed in
+    `attempts`, and is raised only with `strict`. If `feedback` raises, the verdict stands.
+    """
     deadline = deadline_after(time_limit)
     chosen, cluster = optimizers_named(optimizers), load_cluster(cluster)
     driver = Driver(cluster, workload, estimator or AnalyticalCostEstimator(cluster), goal_named(goal))

@@ -35,7 +35,9 @@ class Suggestion:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan(Displayable):
-    """`before` and `after` are the latency, the interval or the largest peak, by goal."""
+    """What `optimize` answers. `before` and `after` are the latency, the interval or the largest peak, by
+    goal.
+    """
 
     goal: Goal
     prediction_before: Prediction
@@ -45,11 +47,15 @@ class Plan(Displayable):
     scope: str
     """What the bound is confined to, such as "contiguous stages"; empty if it holds for all plans."""
     method: str
+    """What found the plan, in words, or `start` if nothing did better."""
     interrupted: bool
+    """Whether Ctrl-C ended the search."""
     attempts: Sequence[Attempt]
     suggestions: Sequence[Suggestion]
+    """Each runtime `option` that would lower the peak further, with that `peak_bytes`."""
     notes: Sequence[str]
     placement: dict[str, str]
+    """The device of every node, including folded ones. A call is listed by the nodes of its body."""
     order: list[str]
     """One topological order of all nodes, which each device keeps to."""
     workload: PlannedWorkload
@@ -69,14 +75,17 @@ class Plan(Displayable):
 
     @property
     def unit(self) -> str:
+        """`ns` or `bytes`."""
         return "bytes" if self.goal == "memory" else "ns"
 
     @cached_property
     def before(self) -> int:
+        """What `predict` says of the model as it stands."""
         return figure(self.prediction_before, self.goal)
 
     @cached_property
     def after(self) -> int:
+        """What `predict` says of the written plan. It is above `before` only if the start did not fit."""
         return figure(self.prediction_after, self.goal)
 
     @property
@@ -99,6 +108,7 @@ class Plan(Displayable):
 
     @property
     def devices(self) -> dict[str, dict[str, int | bool]]:
+        """The `busy_ns`, `peak_bytes`, `persistent_bytes` and `fits` of each device."""
         keys = ("busy_ns", "peak_bytes", "persistent_bytes", "fits")
         return {
             name: {key: getattr(device, key) for key in keys}

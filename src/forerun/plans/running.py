@@ -49,7 +49,7 @@ class DeviceMemory:
 
 @dataclass(frozen=True)
 class PlanRun(Printable):
-    """Figures are the latency, the interval or the largest peak, by the plan's goal."""
+    """What `run` answers: the latency, the interval or the largest peak, by the plan's goal."""
 
     model: str
     goal: Goal
@@ -64,7 +64,9 @@ class PlanRun(Printable):
     comparable: bool
     """Whether the plan's devices are this machine's, so that the two figures should agree."""
     stages: int
+    """How many stages ran."""
     outputs: Sequence[OutputCheck]
+    """Each output's `name`, `matches` (None if it was not checked), `error` and `remark`."""
     warnings: Sequence[str]
     fits: bool | None = None
     """Whether each device stayed within its memory; None if one could not be measured."""

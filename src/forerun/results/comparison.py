@@ -83,7 +83,11 @@ class Comparison(Displayable):
         return sorted(misses, key=lambda miss: -abs(miss.miss_ns))
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """What `--json` prints.
+
+        In place of the two results, it has `model`, `cost_model`, `predicted_ns`, `predicted_range_ns`,
+        `predicted_peak_bytes`, `measured_ns`, `measured_range_ns`, `measured_peak_bytes` and `noisy`.
+        """
         return {
             "schema": SCHEMA,
             "model": self.measured.model,

@@ -36,6 +36,11 @@ class Difference:
 
 @dataclass(frozen=True)
 class LayerDiff:
+    """A name scope, or a node that has none, that was added, removed or changed.
+
+    A fused node counts for the layer of its costliest part, and a shared weight for its first reader.
+    """
+
     name: str
     status: Literal["added", "removed", "changed"]
     time_ns: Difference
@@ -109,7 +114,7 @@ class Side:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Diff(Printable):
-    """Its fields are the keys of its JSON."""
+    """What `diff` answers. The command's JSON adds `breaches`, with a sentence for each check that failed."""
 
     old: Side
     new: Side
@@ -121,6 +126,9 @@ class Diff(Printable):
     parameter_bytes: Difference
     ops: Difference
     comparable: bool
+    """False if the sides differ in input shapes, devices, rates, threads, mode, type, engine, parallel
+    layout, cost model, calibration or measuring conditions, or if only one is measured.
+    """
     mismatches: list[str]
     """What differs besides the model, and may be the cause of the changes."""
     inaccurate: bool

@@ -19,6 +19,8 @@ class MemorySplit:
 
 @dataclass(frozen=True)
 class LanguageAnswer:
+    """The figures of an `hf:` model, in tokens and batches."""
+
     mode: str
     engine: str
     dtype: str
@@ -34,13 +36,17 @@ class LanguageAnswer:
     prompt_tokens_per_second: float | None
     """Of the whole batch, in prefill mode, if the model generates."""
     samples_per_second: float
+    """The batch over the latency."""
     memory: MemorySplit
     largest_batch: int | None
-    """That fits at this length: 0 if none does, None if it was not found."""
+    """The largest batch that fits at this length. It is 0 if none fits, and None if memory has no limit or
+    the search would need new traces.
+    """
     largest_context: int | None
-    """That fits at this batch: `context` in decode mode, otherwise `seq`. At most `context_limit`."""
+    """The longest `context` in decode mode, or else `seq`, that fits at this batch. `context_limit` caps it.
+    """
     context_limit: int | None
-    """The most that the model's own positions allow."""
+    """The most that the model's own positions allow, with any rope scaling."""
     stages: dict[str, tuple[str, str]]
     """On several devices: the first and the last layer of each."""
 

@@ -21,7 +21,12 @@ _KEYS = ("samples_ns", "spread_ns", "runs_per_second", "profiled_ns", "noisy", "
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Measurement(Prediction):
-    """`latency_ns` is the robust mean of unprofiled runs, and the times of the nodes add up to it."""
+    """What `measure` answers. Its JSON adds `runtime`, `runtime_version`, `provider`, `processor`, `threads`
+    and `concurrency`.
+
+    `latency_ns` is the robust mean of runs without a profiler, after a warm-up: a sample further than 1.5
+    spreads from the mean counts as if it were just that far. The times of the nodes add up to it.
+    """
 
     samples_ns: Sequence[int]
     profiled_ns: int
@@ -60,6 +65,10 @@ class Measurement(Prediction):
 
     @property
     def noisy(self) -> bool:
+        """Whether the machine was too busy to trust the figures. The signs are a spread over 10%, a drift of
+        that much between the halves of the runs, profiled runs that were clearly faster, and threads that got
+        under 85% of the wall time. Load outside a virtual machine may not show.
+        """
         return self._profile.noisy
 
     @property
@@ -87,7 +96,9 @@ class Measurement(Prediction):
 
     @checked
     def save(self, path: str | PathLike[str]) -> None:
-        """Write a profile, for `--costs` and `diff`."""
+        """Write a profile, which holds a time for each of the model's nodes and the shapes that the run
+        showed.
+        """
         peak_bytes = next(iter(self.devices.values())).peak_bytes if self.memory_measured else None
         check_outputs([path := user_path(path)], self._inputs)
         self._profile.model_copy(update={"peak_bytes": peak_bytes, "result": self.to_dict()}).save(path)

@@ -52,15 +52,18 @@ _KEYS = (
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Prediction(Displayable):
-    """Made by an estimator. Details are worked out when first asked for, so that a search pays for none."""
+    """What `predict` answers. Details are worked out when they are first read, so searches skip them."""
 
     model: str
     cost_model: str
+    """What `--costs` came to: one of its names, `profile`, `measured` or `given`, joined by "and"."""
     policy: str
     latency_ns: int
+    """The time of one run."""
     _totals: Totals
     _outcome: Outcome
     notes: Sequence[str] = ()
+    """What forerun settled for you."""
     _warnings: Sequence[str] = field(default=())
     _cluster: Cluster | None = field(default=None, kw_only=True)
     """With all its devices, of which the timeline may have only some."""
@@ -79,7 +82,7 @@ class Prediction(Displayable):
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """What it was made with, so that `diff` can predict another model in the same way."""
+        """For `diff`: the version of `forerun`, and the `bindings`, `pricing` and `cluster`."""
         cluster, usual = self._cluster or self._outcome.timeline.program.cluster, plain(Bindings())
         devices = [
             vars(device) | {"calibration": device.calibration and str(device.calibration)}
@@ -94,7 +97,7 @@ class Prediction(Displayable):
 
     @cached_property
     def latency_range_ns(self) -> tuple[int, int] | None:
-        """Should hold the truth nine times in ten; None where there is no ground for one."""
+        """It should hold the truth nine times in ten, and is None if these costs have no error data."""
         factors = self._outcome.relative_range()
         return factors and (round(self.latency_ns * factors[0]), round(self.latency_ns * factors[1]))
 
@@ -112,6 +115,7 @@ class Prediction(Displayable):
 
     @property
     def ops(self) -> int:
+        """This and the next four count the model as written, cut to its fetches."""
         return self._totals.ops
 
     @property
@@ -120,6 +124,7 @@ class Prediction(Displayable):
 
     @property
     def matrix_flops(self) -> int:
+        """The FLOPs of products, convolutions, attention and recurrent cells."""
         return self._totals.matrix_flops
 
     @property
@@ -132,11 +137,12 @@ class Prediction(Displayable):
 
     @property
     def interval_ns(self) -> int:
-        """The time per run of a full pipeline."""
+        """The time between runs, each of the whole batch, in a full pipeline."""
         return self._outcome.timeline.interval_ns
 
     @cached_property
     def input_shapes(self) -> dict[str, Shape | None]:
+        """By input name, as they were bound."""
         graph = self._outcome.graph
         inputs = np.flatnonzero(per_op(graph, lambda op: isinstance(op.work, Input) and bool(op.outputs)))
         return {
@@ -145,10 +151,12 @@ class Prediction(Displayable):
 
     @property
     def fits(self) -> bool:
+        """Whether the model fits on every device."""
         return all(device.fits for device in self.devices.values())
 
     @cached_property
     def inaccurate(self) -> bool:
+        """Whether any figure rests on a guess."""
         return bool(self._doubts or self._outcome.placed(self._outcome.prices.inaccurate).any())
 
     @cached_property
@@ -165,6 +173,7 @@ class Prediction(Displayable):
 
     @cached_property
     def warnings(self) -> list[str]:
+        """What is in doubt."""
         warnings = [*self._doubts, *self._warnings]
         if self.unknown_ops:
             warnings.append(
@@ -183,14 +192,17 @@ class Prediction(Displayable):
 
     @cached_property
     def share_by_bound(self) -> dict[str, float]:
+        """The share of the time that is bound by compute, memory, launches, the network or the host."""
         return self._outcome.shares(self._outcome.bound, BOUNDS, "host")
 
     @cached_property
     def op_types(self) -> list[Share]:
+        """The time and FLOPs of each op type."""
         return shares.by_op_type(self._outcome)
 
     @property
     def layers(self) -> list[Share]:
+        """The time and FLOPs of the costliest name scopes."""
         return self._layers.costliest
 
     @cached_property
@@ -204,6 +216,7 @@ class Prediction(Displayable):
 
     @cached_property
     def devices(self) -> dict[str, DeviceResult]:
+        """The result for each device, by name."""
         return device_results(self._outcome)
 
     @cached_property
@@ -220,6 +233,7 @@ class Prediction(Displayable):
 
     @cached_property
     def nodes(self) -> list[NodeResult]:
+        """What runs, after fusion and with transfers."""
         return node_results(self._outcome)
 
     @cached_property
@@ -229,6 +243,7 @@ class Prediction(Displayable):
 
     @cached_property
     def cost_graph(self) -> dict[str, graph_costs.CostNode]:
+        """Each node by name, as in Grappler's `CostGraphDef`."""
         return graph_costs.cost_graph(self._outcome)
 
     @cached_property

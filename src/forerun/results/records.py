@@ -43,12 +43,14 @@ class Totals:
 
 @dataclass(frozen=True)
 class OutputResult:
+    """A tensor that a node writes."""
+
     name: str
     shape: tuple[int | None, ...] | None
     dtype: str
     bytes: int
     freed_ns: int | None
-    """When its memory is released; None if it is there to the end."""
+    """When its memory is released. It is None if the tensor stays to the end or takes no memory."""
 
 
 @dataclass(frozen=True)
@@ -60,20 +62,26 @@ class NodeResult:
     layer: str
     device: str
     ready_ns: int
+    """When its inputs had arrived."""
     start_ns: int
     end_ns: int
     earliest_start_ns: int
     latest_start_ns: int
     slack_ns: int
+    """How much later it could start without lengthening the critical path."""
     flops: int
     matrix_flops: int
     bytes: int
+    """What it reads and writes."""
     weight_bytes: int
     """Of the weights that it is, or is the first to read."""
     formula: str
+    """How its FLOPs come about."""
     repeats: int
+    """How often it runs, which is more than once in a loop."""
     basis: Basis
     bound: Bound | None
+    """Whether `compute`, `memory`, `launch` or, for a collective, the `network` limits it."""
     folded: bool
     """Worked out before the run, so that it takes no time."""
     origins: tuple[str, ...]
@@ -91,15 +99,24 @@ class LiveTensor:
 
 @dataclass(frozen=True)
 class DeviceResult:
+    """What one device does in a run."""
+
     busy_ns: int
+    """The time of its nodes. Where streams overlap, no more count at once than it has slots."""
     peak_bytes: int
+    """`persistent_bytes` plus the most that is live at once."""
     persistent_bytes: int
+    """The weights, and all else that stays for the whole run."""
     fits: bool
     capacity_bytes: int | None
+    """Its memory, or None if there is no limit."""
     reserved_bytes: int
     """The runtime's own share of the capacity; `fits` allows for it, and `peak_bytes` leaves it out."""
     overhead_bytes: dict[str, int]
-    """What the runtime needs on top of the peak at one time or another; `fits` allows for the largest."""
+    """What the runtime needs on top of the peak at some time. `fits` allows for the largest. Under a
+    calibration of ONNX Runtime, `arena` is 16 MiB and the live peak again, and `loading` is 16 MiB and the
+    weights again, less the live peak. Both are rules of thumb.
+    """
     peak_node: str | None
     """What starts as the peak is reached."""
     live_at_peak: _Deferred[tuple[LiveTensor, ...]] = _Deferred()
@@ -108,6 +125,7 @@ class DeviceResult:
     """What the device was taken to be: FLOP/s by type, bandwidth, slots and threads."""
     time_by_op_ns: dict[str, int] = field()  # type: ignore[misc]
     order: _Deferred[tuple[str, ...]] = _Deferred()
+    """The names of its nodes, in the order in which they run."""
     stands_for: int = field(default=1, kw_only=True)
     """How many devices do this same work."""
 
@@ -118,6 +136,7 @@ class DeviceResult:
 
     @property
     def short_bytes(self) -> int:
+        """By how much the model does not fit."""
         return max(
             excess_bytes(self.peak_bytes, self.overhead_bytes, self.reserved_bytes, self.capacity_bytes), 0
         )
@@ -125,6 +144,8 @@ class DeviceResult:
 
 @dataclass(frozen=True)
 class LinkResult:
+    """What one direction of a link carries in a run."""
+
     busy_ns: int
     bytes: int
     transfers: int

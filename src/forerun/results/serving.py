@@ -15,41 +15,51 @@ Percentiles = dict[str, int]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Serving(Displayable):
-    """Its public fields are the keys of its JSON."""
+    """What `serving` answers. Its metrics are defined as `vllm bench serve` defines them."""
 
     model: str
     device: str
     engine: str
     layout: dict[str, int]
+    """The sizes `tp`, `pp`, `dp` and `ep`."""
     network: str
     settings: dict[str, float]
     """The engine's, with its defaults filled in."""
     fits: bool
     requests: int
     duration_ns: int
+    """From the first arrival to the last token."""
     requests_per_second: float
+    """This and the next are over the whole run, so a short run stays below its `offered_rate`."""
     output_tokens_per_second: float
     ttft_ns: Percentiles
+    """From a request's arrival to its first token, under `mean`, `p50`, `p90` and `p99`."""
     tpot_ns: Percentiles
+    """A request's time after its first token, divided by its later tokens. It is empty if there are none."""
     request_ns: Percentiles
+    """From a request's arrival to its last token."""
     ranges: dict[str, tuple[int, int]]
-    """For `duration_ns`, and the means of `ttft_ns` and `tpot_ns`."""
+    """The low and the high end for `duration_ns`, and for the means of `ttft_ns` and `tpot_ns`."""
     steps: int
+    """This and `preemptions` are over all replicas."""
     preemptions: int
     prefix_hit_share: float
-    """Of the prompts' tokens."""
+    """The share of the prompts' tokens that were found in the cache."""
     weight_bytes: int
     cache_bytes: int
-    """These two are of the fullest device."""
+    """This and `weight_bytes` are those of the fullest device."""
     cache_tokens: int
-    """Of one replica."""
+    """The size of one replica's cache, as the engine logs it at start-up."""
     offered_rate: float | None
+    """The requests a second that arrive, if the load has a rate."""
     capacity_rate: float
     """The most requests a second that it keeps up with."""
     limited_by: str
+    """Whether the GPU's time, `--max-num-seqs` or the cache sets the capacity."""
     overloaded: bool
+    """Whether `offered_rate` is above the capacity, so that times grow with the length of the run."""
     highest_rate: float
-    """That meets the limits."""
+    """The highest rate that meets the limits, or 0 if none does."""
     max_ttft_ns: int | None
     max_tpot_ns: int | None
     """The limits that it was judged by, on the 99th percentiles. None if one was not given."""
@@ -85,6 +95,8 @@ class Serving(Displayable):
 
 @dataclass(frozen=True)
 class Choice:
+    """One deployment that carries the load."""
+
     device: str
     devices: int
     cost_per_hour: float | None
@@ -97,15 +109,20 @@ class Choice:
     is_sure: bool
     """Whether it meets the limits at the slow end of its range too."""
     arguments: list[str]
+    """`forerun` with these arguments gives this choice's figures again."""
     launch: str
+    """The engine's own command. Anything that its flags cannot say follows as a comment."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Recommendation(Printable):
+    """What `recommend` answers."""
+
     model: str
     choices: list[Choice]
     """The best first."""
     order_is_sure: bool
+    """Whether the first choice at the slow end of its range costs less than all others at their fast ends."""
     warnings: list[str]
     notes: list[str]
 

@@ -55,13 +55,32 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sweep(Displayable):
-    """Its fields are the keys of its JSON."""
+    """What `sweep` answers. A row has these columns:
+
+    - `device`, each dimension, `dtype`, any of `tp`, `pp`, `dp` and `ep`, and `threads` if there are several
+      say which point it is. A dimension that is named like another column is `dim NAME`.
+    - `latency_ns`, `interval_ns`, `fits`, `flops`, `engine`, `tf32`, `warnings`, `notes` and the like are
+      those of `Prediction`. In CSV, the range is `latency_low_ns` and `latency_high_ns`.
+    - `samples_per_second` is the batch over `interval_ns`, and `peak_bytes` is the largest peak of any
+      device.
+    - An `hf:` model adds `mode`, `time_to_first_token_ns`, `prompt_fits`, `tokens_per_second`,
+      `prompt_tokens_per_second` and `cache_bytes`.
+    - `best` and `best_on_device` say whether the point is a best trade-off, among all devices or on its own.
+    - `fit_fault` says why the point is not known to fit, and `error` why it failed.
+
+    Points that fit compete if they share their type and all dimensions but the batch. A point is best unless
+    another is better in latency, throughput or memory, and as good in the rest. A lead of under 2% does not
+    save a point that is clearly worse in something else. In CSV, text that a spreadsheet would take for a
+    formula has an apostrophe in front.
+    """
 
     model: str
     axes: list[str]
     """The columns that say which point a row is: device, dimensions, and any threads, layout or type."""
     batch_axis: str | None
-    """The axis that counts samples. Without one, a run is one sample."""
+    """The dimension named "batch", or else the first axis of the first input. Without one, a run is one
+    sample.
+    """
     warnings: list[str]
     """Those of all rows, each once."""
     rows: list[Row]

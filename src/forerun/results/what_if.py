@@ -30,7 +30,19 @@ _SCALED = "rough: these times are not derived from the device's rates, so the af
 
 @dataclass(frozen=True)
 class WhatIf:
+    """The same graph, placement and policy, simulated again with one change.
+
+    Under a roofline, the GPU model or Grappler's rules, a changed device is priced again. Calibrated curves
+    do not follow a device's rates, so the compute, memory or call part of each time is scaled instead, and
+    the row is marked rough. Measured and given times stay as they are, and if they are over half of the
+    total, the rows for changed devices are left out.
+    """
+
     change: Change
+    """`compute`, `bandwidth` and `link` double that rate. `launch`, `transfers` and `host` remove that cost.
+    `op` removes the costliest op type, or one of the next two if it has a tenth of the time. `parallel`
+    leaves only the critical path.
+    """
     description: str
     latency_ns: int
     interval_ns: int | None

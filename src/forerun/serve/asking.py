@@ -33,6 +33,8 @@ OF_THE_MODEL = (
 
 
 class ServingOptions(TypedDict, total=False):
+    """The keyword arguments of `serving` and `recommend`."""
+
     input_tokens: Lengths
     output_tokens: Lengths
     prefix_tokens: int
@@ -43,7 +45,7 @@ class ServingOptions(TypedDict, total=False):
     seed: int
     max_ttft: str | float
     max_tpot: str | float
-    """Seconds, or text with a unit."""
+    """This and `max_ttft` are seconds, or text with a unit."""
     engine: str
     dtype: str
     kv_dtype: str

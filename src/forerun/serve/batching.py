@@ -1,4 +1,7 @@
-"""Continuous batching: which requests get how many tokens in a step. docs/serving.md states the rules."""
+"""Continuous batching: which requests get how many tokens in a step.
+
+docs/how-it-works/serving.md states the rules.
+"""
 
 from typing import NamedTuple
 

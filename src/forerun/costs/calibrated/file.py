@@ -42,6 +42,7 @@ class CurveSet(_Record):
     cpu_share: Annotated[float, Field(gt=0, le=1)] = 1
     """Of the CPU time that an idle machine would have given."""
     cached_weights: list[tuple[Annotated[int, Field(gt=0, lt=2**62)], _Amount]] = []
+    """Pairs of a model's bytes and the relative cost of reading its weights."""
 
     @property
     def unrest(self) -> str | None:
@@ -51,7 +52,12 @@ class CurveSet(_Record):
 
 
 class Calibration(_Record):
-    """How fast one runtime's kernels are on one CPU or GPU."""
+    """How fast one runtime's kernels are on one CPU or GPU.
+
+    Its file is `FORERUN_HOME/calibrations/RUNTIME.json`, or `RUNTIME-GPU.json` for a GPU, and has these keys.
+    A later release reads it too, and guesses the classes of kernel that it lacks. The JSON of `calibrate`
+    adds `path` and `noisy`.
+    """
 
     format: Literal["forerun-calibration"] = "forerun-calibration"
     version: int = 1

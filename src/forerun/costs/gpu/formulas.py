@@ -1,4 +1,14 @@
-"""Kernel times in nanoseconds. Sizes are floats or arrays of them, so fitting and pricing share the code."""
+"""Kernel times in nanoseconds. Sizes are floats or arrays of them, so fitting and pricing share the code.
+
+- Products and convolutions: cores take output tiles in waves, with the fastest of 36 tilings, at a sustained
+  share of peak. The kernel takes a little longer than the larger of that and its memory time, plus a fixed
+  time and any pass that quantises its input.
+- Attention: each core takes a tile of queries through the keys that they see, so masked pairs cost nothing.
+  Heads that share keys share tiles, and a long context is split among cores.
+- Experts: each expert's rows are padded to whole tiles, and only the experts that get a row are read.
+- Elementwise ops, softmax and norms: bytes at a share of the bandwidth, with a cost for each row, a gain when
+  all fits the cache and a loss when rows outgrow it.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple

@@ -1,4 +1,14 @@
-"""What a fit that was made on one GPU becomes on another."""
+"""What a fit that was made on one GPU becomes on another.
+
+Among relatives, the size of the tensor cores counts most, then the kind of memory and the year. A card whose
+base clock is far below its boost clock, such as the L4, is taken to throttle. GeForce cards hold their tensor
+cores below the architecture's rate, and so come nearer to their peak.
+
+No card with the doubled float32 lanes of the A40, L4 and H100 was measured in float32. Published cuBLAS rates
+on large products are 51 to 60% of peak on Ampere and Ada cards (github.com/siboehm/SGEMM_CUDA and
+github.com/bewantbe/busy-gemm-benchmark) and 76% on the H100, so the share that these cards borrow is scaled
+to match.
+"""
 
 from math import log2
 from typing import NamedTuple
@@ -17,7 +27,7 @@ _AMPLE_CLOCK, _AMPLE_CLOCK_OF_LARGE_CORES = 0.75, 0.9
 _LARGE_CORE_FLOPS = 2048
 _VECTOR_THROTTLING, _TENSOR_THROTTLING = 0.75, 0.45  # exponents of the shortfall
 # These architectures doubled the float32 lanes but not the issue slots, so loads displace multiply-adds.
-# None of the measured cards is of that kind; the factors follow the cuBLAS rates cited in docs/gpu.md.
+# None of the measured cards is of that kind; the factors follow the cuBLAS rates cited above.
 _FLOAT32_ISSUE_SHARE = {8.6: 0.68, 8.9: 0.68, 9.0: 0.85, 10.0: 0.85, 12.0: 0.68}
 # The best tuned product reaches 51% of an MI300X's peak, and 80 to 87% of an H100's and an A100's
 # (stas00/ml-engineering).

@@ -2,6 +2,19 @@
 
 Terms count what the kernel's loops do. Their rates come from probes, so a term that does not matter on some
 processor gets a rate of zero there.
+
+- Products count multiply-adds by row count, each operand and the outputs.
+- Convolutions count multiply-adds and weights. Blocked ones add the border, partial sums and fused steps, and
+  the others add unfolded columns and groups.
+- Recurrent cells and fused attention count multiply-adds, rereads of the recurrence or the cache, and cells
+  or scores.
+- Elementwise ops, norms, reductions, pools and resizing count rows, and elements at a rate for each level of
+  cache.
+- Copies and transposes count bytes, separate runs, and strides that crowd the cache.
+
+Weights are cheaper in a model that fits in the last cache. Ops in the body of a loop also find their code in
+the cache, so the common ones are probed inside loops, as the difference between a short and a long one. Those
+curves serve every trip but the first, and a small op that has none counts as a guess.
 """
 
 from collections.abc import Collection

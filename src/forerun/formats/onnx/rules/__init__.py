@@ -1,4 +1,4 @@
-"""What each ONNX op does. Importing this registers the rules; docs/counting.md states the conventions."""
+"""What each ONNX op does. Importing this registers the rules, which follow docs/how-it-works/costs.md."""
 
 from forerun.formats.onnx.rules import (  # noqa: F401
     attention,

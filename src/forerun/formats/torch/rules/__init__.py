@@ -1,4 +1,4 @@
-"""What each ATen op does. Importing this registers the rules; docs/counting.md states the conventions.
+"""What each ATen op does. Importing this registers the rules, which follow docs/how-it-works/costs.md.
 
 An op's inputs are its tensor arguments in order. The attribute "operands" names the argument of each, and
 "strides" has its strides. The other attributes are the plain arguments that the call states.
