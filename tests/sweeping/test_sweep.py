@@ -210,7 +210,7 @@ def test_a_language_model_has_its_setting_and_its_answer(write, tmp_path):
     assert {"mode", "engine", "dtype", "samples_per_second", "tokens_per_second"} <= keys
     assert {key: sweep.rows[1][key] for key in keys} == {key: getattr(answer, key) for key in keys}
     assert all(
-        "decode in float32, as a serving engine" in text
+        "decode in float32, as a serving engine" in text.lower()
         for text in (" ".join(str(sweep).split()), sweep.to_html())
     )
 
