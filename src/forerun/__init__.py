@@ -15,7 +15,7 @@ exit with 1. Progress and warnings go to the logger `forerun`.
 import re as _re
 from pathlib import Path as _Path
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _STUB = _Path(__file__).with_suffix(".pyi").read_text(encoding="utf-8")
 _MODULE_OF = {

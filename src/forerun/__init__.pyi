@@ -54,7 +54,6 @@ from .results.comparison import Comparison as Comparison
 from .results.diff import Diff as Diff
 from .results.measurement import Measurement as Measurement
 from .results.prediction import Prediction as Prediction
-from .results.serving import Choice as Choice
 from .results.serving import Recommendation as Recommendation
 from .results.serving import Serving as Serving
 from .results.sweep import Sweep as Sweep

@@ -54,7 +54,7 @@ def test_a_drivers_name_leads_to_the_entry(reported, name):
 
 
 def test_experts_count_only_the_rows_and_weights_that_are_routed():
-    layer = work.Experts(tokens=2, top_k=2, experts=8, hidden=10, inter=20)
+    layer = work.Experts(tokens=2, top_k=2, experts=8, hidden=10, intermediate=20)
     assert layer.matrix_flops == 4800
     assert (
         layer.active_experts == 3.5

@@ -119,7 +119,8 @@ def test_a_loop_that_may_stop_early_is_taken_to_its_limit():
     assert "(its limit) by assumption" in workload.warnings[0]
 
 
-def test_an_endless_loop_is_an_assumption():
+def test_an_endless_loop_is_an_assumption(monkeypatch):
+    monkeypatch.setattr("forerun.formats.onnx.loops.MAX_FOLLOWED_STEPS", 400)
     workload = bind(looping(goes_on="Greater(k1, zero)", n=np.int64(2**63 - 1)))
     assert "runs 1 trip by assumption" in workload.warnings[0]
 

@@ -20,6 +20,7 @@ from forerun.api.measuring import MeasureOptions
 from forerun.cli.main import app, run
 from forerun.costs.calibrated.file import read_calibration
 from forerun.estimate.options import LoadOptions, PricingOptions
+from forerun.serve.asking import ServingOptions
 from tests.samples import node, onnx_model
 
 RELEASED = Path(__file__).with_name("surface.json")
@@ -28,7 +29,7 @@ TESTS = Path(__file__).parents[1]
 BY_NAME = ("devices", "links", "threads", "curves")
 FREE_FORM = (
     *("placement", "time_by_op_ns", "rates", "overhead_bytes", "share_by_basis", "share_by_bound"),
-    *("ns_per", "dims", "stages"),
+    *("ns_per", "dims", "stages", "bindings", "pricing", "cluster"),
 )
 
 
@@ -42,6 +43,7 @@ def arguments():
         yield name, set(inspect.signature(thing).parameters) - {"options"}
     kinds = (LoadOptions, PricingOptions, MeasureOptions)
     yield "options", {key for kind in kinds for key in kind.__annotations__}
+    yield "serving options", set(ServingOptions.__annotations__)
 
 
 def has(owner, name):
@@ -54,7 +56,8 @@ def has(owner, name):
 def flags():
     for name in app.list_commands(None):
         command = app.get_command(None, name)
-        yield f"forerun {name}", {flag for option in command.params for flag in option.opts if flag[0] == "-"}
+        spellings = (flag for option in command.params for flag in (*option.opts, *option.secondary_opts))
+        yield f"forerun {name}", {flag for flag in spellings if flag[0] == "-"}
 
 
 def keys_of(value, path=""):
@@ -99,6 +102,12 @@ def language_model(folder):
     return printed("predict", source, "--on", "2xl4", "--dim", "seq=8")["language_model"]
 
 
+def under_a_load(folder, command):
+    load = ("--input-tokens", 16, "--output-tokens", 4, "--rate", 2, "--requests", 8, "--max-ttft", "1s")
+    fixed = ("--tp", 1, "--pp", 1, "--max-num-batched-tokens", 512)
+    return printed(command, saved(SMALL["llama"], folder / "llama"), "--on", "1xl4", *load, *fixed)
+
+
 # Each makes a JSON document, given a folder to work in.
 DOCUMENTS = {
     "forerun predict --json": lambda _: forerun.predict(
@@ -114,8 +123,11 @@ DOCUMENTS = {
     "forerun run --json": lambda _: printed("run", TESTS / "optimizing/stored/onnx", "--steps", 3),
     "forerun calibrate --json": calibrated,
     "forerun devices --json": lambda _: printed("devices", "2xl4"),
+    "forerun serving --json": lambda folder: under_a_load(folder, "serving"),
+    "forerun recommend --json": lambda folder: under_a_load(folder, "recommend"),
     "language_model": language_model,
 }
+NEED_TRANSFORMERS = ("forerun serving --json", "forerun recommend --json", "language_model")
 
 
 if __name__ == "__main__":

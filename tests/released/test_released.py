@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.released.surface import DOCUMENTS, RELEASED, arguments, flags, has, keys_of
+from tests.released.surface import DOCUMENTS, NEED_TRANSFORMERS, RELEASED, arguments, flags, has, keys_of
 
 LISTED = json.loads(RELEASED.read_bytes())
 
@@ -21,6 +21,6 @@ def test_no_released_name_argument_or_flag_is_gone():
 
 @pytest.mark.parametrize("document", DOCUMENTS)
 def test_no_released_json_key_is_gone(document, tmp_path):
-    if document == "language_model":
+    if document in NEED_TRANSFORMERS:
         pytest.importorskip("transformers")
     assert set(LISTED[document]) - keys_of(DOCUMENTS[document](tmp_path)) == set()

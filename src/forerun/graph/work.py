@@ -198,14 +198,14 @@ class Attention(Matrix):
 class Experts(Matrix):
     """One layer's routed experts as a serving engine runs them: sorting, both products, and the weighted sum.
 
-    Each token goes through `top_k` of the layer's `experts`, each `inter` wide on this device.
+    Each token goes through `top_k` of the layer's `experts`, each `intermediate` wide on this device.
     """
 
     tokens: int
     top_k: int
     experts: int
     hidden: int
-    inter: int
+    intermediate: int
     gated: bool = True
     ep: int = field(default=1, kw_only=True)
     """The experts are spread over this many devices, and this is the work of one."""
@@ -229,7 +229,7 @@ class Experts(Matrix):
 
     @property
     def factors(self) -> tuple[int, ...]:
-        return self.rows, 2 + self.gated, self.hidden, self.inter
+        return self.rows, 2 + self.gated, self.hidden, self.intermediate
 
 
 @dataclass(frozen=True, slots=True)

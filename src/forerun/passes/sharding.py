@@ -353,7 +353,9 @@ def _divided(work: Work, axis: Axis, parts: int) -> Work:
 def _experts(work: Experts, op: Op, mesh: Mesh) -> Experts:
     """The busiest rank sets the pace. With even routing, its rows are the largest of `ep` binomial draws."""
     tokens, sliced = work.tokens * mesh.coupled, max(mesh.tp // mesh.ep, 1)
-    own = replace(work, tokens=tokens, inter=-(-work.inter // sliced), ep=mesh.ep, experts_read=None)
+    own = replace(
+        work, tokens=tokens, intermediate=-(-work.intermediate // sliced), ep=mesh.ep, experts_read=None
+    )
     if mesh.ep > 1:
         deviations = NormalDist().inv_cdf((mesh.ep - 0.375) / (mesh.ep + 0.25))  # Blom's, of the largest
         excess = deviations * ((mesh.ep - 1) / (tokens * work.top_k)) ** 0.5

@@ -195,13 +195,13 @@ def _attention(work: Attention, op: Op, device: Device) -> GpuKernel:
 def _experts(work: Experts, op: Op, device: Device) -> GpuKernel:
     operands, matrices = _operands(work, device, work.weight_dtype), 2 + work.gated
     active = max(min(work.active_experts, work.rows), 1)
-    weight_bytes = active * matrices * work.hidden * work.inter * operands.stored_bits / 8
+    weight_bytes = active * matrices * work.hidden * work.intermediate * operands.stored_bits / 8
     moved = weight_bytes + 2 * min(work.tokens, work.rows) * work.hidden * max(bits_of(work.dtype), 16) / 8
     if not _on_tensor_cores(device, operands.multiplied):
-        sizes = active, work.rows / active, matrices * work.inter, work.hidden
+        sizes = active, work.rows / active, matrices * work.intermediate, work.hidden
         return product_kernel(device, work.dtype, *sizes, moved)._replace(measured=False)
     layer = work.tokens * work.top_k, work.tokens, work.experts / work.ep
-    routed = Routed(*map(float, (work.rows, active, work.hidden, work.inter, matrices, moved, *layer)))
+    routed = Routed(*map(float, (work.rows, active, work.hidden, work.intermediate, matrices, moved, *layer)))
     return GpuKernel("experts", routed, operands, stored_bytes=weight_bytes)
 
 
