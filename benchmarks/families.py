@@ -22,7 +22,7 @@ import forerun
 
 BATCH, CONTEXT, LAYERS = 3, 5000, 6
 TOLERANCE = 0.005  # rotary embeddings and the short convolutions of recurrent layers are products too
-_USUAL_WARNINGS = re.compile("leaves sizes to the defaults|are more than the")
+_USUAL_WARNINGS = re.compile("leaves out some sizes|are more than the")
 _UNUSUAL = re.compile(
     "expert|moe|ffn_config|kv_lora|sliding|layer_types|mamba|linear_|chunk|index_topk|ssm|state_size"
 )

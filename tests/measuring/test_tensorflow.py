@@ -44,7 +44,7 @@ def test_a_saved_model_is_measured_by_its_fused_kernels(cli, folder):
     assert (slowest["op"], slowest["layer"].rpartition("/")[2]) == ("_FusedConv2D", "block")
     assert {name.rpartition("/")[2] for name in slowest["origins"]} >= {"Conv2D", "BiasAdd", "Relu"}
     assert slowest["matrix_flops"] == result["matrix_flops"] == 2 * 2 * 46 * 46 * 9 * 32 * 32
-    assert not any("stand in" in warning or "no node" in warning for warning in result["warnings"])
+    assert not any("are used" in warning or "no node" in warning for warning in result["warnings"])
 
 
 def test_a_rewritten_saved_model_keeps_the_values_of_its_variables(folder, tmp_path):

@@ -92,7 +92,7 @@ def test_every_evaluated_value_is_the_expected_one(cases):
             continue
         workload = bind(model, unknown_as_one=True)
         value = workload.graph["reader"].op.values.get(0)
-        if value is not None and not any("taken as given" in warning for warning in workload.warnings):
+        if value is not None and not any("assumed to be given" in warning for warning in workload.warnings):
             compared += 1
             if not np.allclose(value, expected, rtol=2e-3, atol=1e-6, equal_nan=True):
                 wrong.append(case.name)

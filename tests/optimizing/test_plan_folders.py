@@ -259,7 +259,7 @@ def test_a_plan_without_its_weights_runs_on_stand_ins(cli, tmp_path):
     result = forerun.run(tmp_path / "plan", steps=1)
     assert (result.outputs_match, result.stages) == (True, 2)
     assert "in 2 stages" in str(result)
-    assert any("stand in" in warning for warning in result.warnings)
+    assert any("are used" in warning for warning in result.warnings)
 
 
 def test_a_task_graph_is_simulated_but_not_run(cli, write, tmp_path):

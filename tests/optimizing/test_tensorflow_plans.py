@@ -67,7 +67,7 @@ def test_a_saved_model_is_split_inside_its_function_and_keeps_its_variables(save
     assert plan.after < 0.6 * plan.before
     result = forerun.run(tmp_path / "plan", steps=5)
     assert (result.outputs_match, result.predicted) == (True, plan.after)
-    assert not any("stand in" in warning for warning in result.warnings)
+    assert not any("are used" in warning for warning in result.warnings)
 
 
 def test_a_function_is_one_node_to_an_optimizer_without_the_library(saved_model):

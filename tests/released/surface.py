@@ -29,7 +29,7 @@ TESTS = Path(__file__).parents[1]
 BY_NAME = ("devices", "links", "threads", "curves")
 FREE_FORM = (
     *("placement", "time_by_op_ns", "rates", "overhead_bytes", "share_by_basis", "share_by_bound"),
-    *("ns_per", "dims", "stages", "bindings", "pricing", "cluster"),
+    *("ns_per", "dims", "stages"),
 )
 
 

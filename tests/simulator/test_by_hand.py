@@ -216,7 +216,7 @@ def test_a_long_chain_listed_backwards_needs_no_recursion():
 @pytest.mark.parametrize("slip", ["gpuu", "gup"])
 def test_a_misspelt_kind_is_pointed_out(caplog, slip):
     assert forerun.predict(task_workload(task("t", {"cpu": 9, slip: 2})), MIXED).cost_model == "given"
-    assert 'is it "gpu"' in caplog.text
+    assert 'did you mean "gpu"' in caplog.text
 
 
 @pytest.mark.parametrize(("policy", "peak_bytes"), [("in-order", 100), ("lifo", 200)])

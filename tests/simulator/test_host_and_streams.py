@@ -50,12 +50,12 @@ def test_kernels_keep_their_time_and_the_waiting_is_gaps(waiting):
     assert waiting.share_by_basis == pytest.approx({"fitted": 10 / 41, "assumed": 31 / 41})
     assert waiting.share_by_bound == pytest.approx({"compute": 10 / 41, "host": 31 / 41})
     assert waiting.costs.basis == "assumed"
-    assert "assumed 76%, fitted 24%" in str(waiting)
+    assert "76% assumed host time, 24% fitted" in str(waiting)
 
 
 def test_the_range_the_note_and_the_what_ifs_follow_the_host(waiting):
     assert waiting.latency_range_ns == pytest.approx((40_000 / 1.7 + 500, 40_000 * 1.7 + 2000), abs=5)
-    assert "taken to need 40 us to queue kernels that run for 10 us" in " ".join(waiting.notes)
+    assert "assumed to need 40 us to launch kernels that run for 10 us" in " ".join(waiting.notes)
     rows = {row.change: row for row in waiting.what_would_help}
     assert (rows["host"].latency_ns, rows["host"].interval_ns) == (10_000, 10_000)
     assert rows["compute"].latency_ns == 40_500
