@@ -152,7 +152,7 @@ def test_what_cannot_be_measured_is_refused_in_one_line(cli, path, write, tmp_pa
     custom = onnx_model([node("Secret", "x", "y", domain="com.example")], {"x": [4]}, ["y"])
     np.savez(tmp_path / "unnamed.npz", np.ones((1, 1024)))
     for arguments, message in [
-        ([write("tasks.json", task_text(task("a")))], "a task graph"),
+        ([write("tasks.json", task_text(task("a")))], "no ops that a runtime knows"),
         ([path, "--runtime", "TensorFlow"], "is a model for onnxruntime"),
         ([path, "--runtime", "onxruntime"], 'did you mean "onnxruntime"'),
         ([path, "--provider", "abacus"], 'no provider "abacus"'),

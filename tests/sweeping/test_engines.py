@@ -140,7 +140,7 @@ def test_a_lost_scheduler_is_one_line(cli, net, monkeypatch, caplog, is_cancelle
 
 def test_workers_with_other_op_rules_are_refused(dask, net, monkeypatch):
     monkeypatch.setattr(forerun, "__version__", "0.0.1")
-    with pytest.raises(forerun.InputError, match="the same forerun"):
+    with pytest.raises(forerun.InputError, match="the same version of forerun"):
         forerun.sweep(net, "t4", dims=DIMS, scheduler=dask.scheduler_address)
 
 
