@@ -46,7 +46,7 @@ _RESULTS = {
     "Predictions": "Prediction results.records.DeviceResult results.records.LinkResult "
     "results.records.NodeResult results.records.OutputResult results.records.Share results.what_if.WhatIf "
     "results.language.LanguageAnswer results.language.MemorySplit results.cost_graph.CostNode",
-    "Serving a load": "Serving Recommendation Choice",
+    "Serving a load": "Serving Recommendation results.serving.Choice",
     "Diffs and sweeps": "Diff results.diff.Side results.diff.Difference results.diff.LayerDiff Sweep",
     "Plans": "Plan optimizers.driver.Attempt optimizers.driver.Optimized PlanRun plans.running.DeviceMemory",
     "Measurements": "Measurement Comparison results.comparison.Miss Calibration "
@@ -148,7 +148,7 @@ def _flag_help(owner: type, name: str) -> str:
         return ""
     for option in app.get_command(None, command).params:
         if name in (option.name, f"{option.name}s", f"{option.name}es"):
-            return f"{code(option.opts[0])}: {option.help.removesuffix(' Repeatable.')}"
+            return f"{code(option.opts[0])}: {option.help.removesuffix(' Can be repeated.')}"
     return ""
 
 

@@ -95,7 +95,7 @@ def compare(
     must_fit: bool = False,
     **options: Unpack[MeasureOptions],
 ) -> Comparison:
-    """Predict `model` on this machine, or the GPU of `provider`, measure it, and set the two side by side."""
+    """Predict `model` on this machine, or on the GPU of `provider`, then measure it and compare the two."""
     workload, running = _loaded(model, options)
     timeout_s = running.get("timeout", DEFAULT_TIMEOUT_S)
     gpu = runtime_for(workload).gpu(running.get("provider"))

@@ -38,7 +38,7 @@ def recommend(
     scheduler: str | None = None,
     **options: Unpack[ServingOptions],
 ) -> Recommendation:
-    """The fewest devices that serve a load within its limits, or the cheapest at a `price` for an hour.
+    """Find the fewest devices that serve a load within its limits or, given hourly prices, the cheapest.
 
     A target with a count, such as "8xl40s", is the most that may be used. Options that are given stay fixed.
 

@@ -40,7 +40,7 @@ class Costs:
 
 
 class CostModel(ABC):
-    """Prices ops. It is asked once for each distinct op and device, and it never changes."""
+    """Gives the time of an op on a device. It is asked once for each distinct pair, and must not change."""
 
     name = "custom"
     caveat = ""
@@ -49,14 +49,14 @@ class CostModel(ABC):
     """Warnings about all of its times."""
     conventions: GrapplerConventions | None = None
     policy: Policy | None = None
-    """The default, if that is not the workload's own."""
+    """The default scheduling policy, or None to use the workload's own."""
 
     def as_run(self, workload: Workload, cluster: Cluster) -> Workload:
-        """A pass of a user's own model: the graph that its prices are for. forerun's own are in engines."""
+        """Override this to rewrite the workload into the graph that your prices apply to."""
         return workload
 
     def host_ns(self, op: Op, device: Device) -> int:
-        """The time that a host, running ahead of the device, takes to queue this op."""
+        """The time that the host CPU, running ahead of the device, takes to launch this op."""
         return 0
 
     def placer(self, cluster: Cluster) -> Placer:

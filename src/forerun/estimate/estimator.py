@@ -28,7 +28,7 @@ from forerun.schedule.simulate import policy_named
 
 
 class CostEstimator(ABC):
-    """Give it a workload once, then ask about that workload's graph or any rewriting of it."""
+    """Estimates graphs. Initialize it with a workload, then ask about that graph or any rewrite of it."""
 
     _workload: Workload | None = None
 
@@ -47,7 +47,8 @@ class CostEstimator(ABC):
 
 
 class AnalyticalCostEstimator(CostEstimator):
-    """A graph that differs from the last one in placement alone is only simulated again, not priced again.
+    """Predicts graphs without running them. A graph that differs from the previous one only in placement is
+    simulated again, but not priced again.
 
     Without `static_shapes`, the model is run once to learn the shapes that depend on data.
     `priorities` serve the policy "priority": lowest first, 0 for a node left out. The default is slack.

@@ -42,7 +42,7 @@ _NO_FACTS = RunFacts()
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Op:
-    """Nodes that do the same thing share one `Op`, so that it is counted and priced once."""
+    """What a node computes. Nodes that do the same share one `Op`, so that it is counted and priced once."""
 
     type: str
     inputs: tuple[TensorSpec | None, ...] = ()
@@ -73,7 +73,7 @@ class Op:
         return self.outputs[:-1] if self.facts.has_scratch else self.outputs
 
     def input(self, position: int) -> TensorSpec:
-        """An input that must be there."""
+        """The input at this position, which must be present."""
         spec = self.optional_input(position)
         if spec is None:
             raise IndexError(f"input {position} is missing")

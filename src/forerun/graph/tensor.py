@@ -62,9 +62,9 @@ class TensorSpec:
     shape: Shape | None
     dtype: str = "float32"
     size: int = field(init=False, repr=False, compare=False)
-    """Elements, with unknown dimensions as 1."""
+    """The number of elements, counting unknown dimensions as 1."""
     bytes: int = field(init=False, repr=False, compare=False)
-    """Types narrower than a byte are packed."""
+    """The size in bytes. Types narrower than a byte are packed."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.dtype, str) or self.dtype not in BITS:

@@ -139,7 +139,9 @@ class Cut(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Workload:
-    """Without fetches, every node runs. A fetch written `^node` runs the node and keeps nothing."""
+    """A graph with its inputs (feeds) and outputs (fetches). Without fetches, every node runs. A fetch
+    written `^node` runs the node but keeps no output.
+    """
 
     graph: Graph
     feeds: Sequence[str] = ()
@@ -148,15 +150,15 @@ class Workload:
     policy: Policy = "in-order"
     """The order in which the model's own runtime takes nodes."""
     warnings: Sequence[str] = ()
-    """What had to be assumed or is not known."""
+    """The reasons to doubt a prediction of it."""
     notes: Sequence[str] = ()
-    """What was settled and is worth stating, such as the trips of a loop."""
+    """Facts that a prediction of it should state, such as the trips of a loop."""
     model: Model | None = field(default=None, repr=False)
     bindings: Bindings = field(default_factory=Bindings, repr=False)
     keeps_order: bool = False
     """Whether nodes run in the graph's order even if the runtime would choose another."""
     origins: Mapping[str, Sequence[str]] = field(default_factory=dict, repr=False)
-    """Of a graph that a runtime rewrote: for each node, the user's nodes whose work it does."""
+    """If a runtime rewrote the graph, the original nodes whose work each node does."""
     leaders: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Of such a graph: for each node, the one of the user's whose device and layer it takes."""
     reuses: Mapping[str, str] = field(default_factory=dict, repr=False)

@@ -107,7 +107,7 @@ class SlackAnalysis:
 
 
 class GreedyScheduler:
-    """A free slot takes the released node of lowest priority, and of equals the first released.
+    """Gives each free slot the ready node with the lowest priority. Ties go to the one that was ready first.
 
     A node left out of `priorities` has 0. `slots` sets every device's, in place of `Device.slots`.
     """

@@ -80,7 +80,7 @@ class _StandingChoice(ReadyNodeManager):
 
 
 class FIFOManager(_StandingChoice):
-    """The node that was added first."""
+    """Picks the node that was added first."""
 
     def _clear(self) -> None:
         self._queue = deque[str]()
@@ -93,7 +93,7 @@ class FIFOManager(_StandingChoice):
 
 
 class LIFOManager(_StandingChoice):
-    """The node that was added last. A Merge waits for all the others."""
+    """Picks the node that was added last, except that a Merge waits for all the others."""
 
     def _clear(self) -> None:
         self._stack = deque[str]()
@@ -109,7 +109,7 @@ class LIFOManager(_StandingChoice):
 
 
 class FirstReadyManager(_StandingChoice):
-    """The node that was ready first, and of equals the smallest name."""
+    """Picks the node that became ready first. Ties go to the smallest name."""
 
     _priorities: Mapping[str, int] = MappingProxyType({})
 
@@ -124,7 +124,7 @@ class FirstReadyManager(_StandingChoice):
 
 
 class PriorityReadyManager(FirstReadyManager):
-    """The lowest priority, which is 0 for a node left out; of equals, as `FirstReadyManager`."""
+    """Picks the node with the lowest priority, which defaults to 0. Ties are as in `FirstReadyManager`."""
 
     def __init__(self, priorities: Mapping[str, int] | None = None) -> None:
         self._priorities = as_priorities(priorities or {})

@@ -62,28 +62,28 @@ class Device:
     flops: Mapping[str, float] = field(default_factory=dict)
     """Peak FLOP/s by element type."""
     bandwidth: float | None = None
-    """Bytes a second, to and from its own memory."""
+    """The memory bandwidth, in bytes per second."""
     memory: int | None = None
-    """Bytes; None is no limit."""
+    """The capacity in bytes, or None for no limit."""
     reserved: int = 0
-    """Bytes of that which the runtime takes for itself."""
+    """The bytes of that capacity which the runtime keeps for itself."""
     launch_ns: int = 0
     slots: int = 1
-    """Ops that it runs at once."""
+    """The number of ops that it runs at once."""
     transfers: Literal["overlapped", "blocking"] = "overlapped"
     cores: int | None = None
     frequency: float | None = None
-    """Hertz."""
+    """The clock rate in hertz."""
     architecture: str | None = None
     like: str | None = None
     """The catalogue entry, or "local", that it started from."""
     tf32: bool | None = None
-    """Whether float32 products run at the "tf32" rate. By default the engine decides."""
+    """Whether float32 matrix multiplies run at the "tf32" rate. By default the engine decides."""
     threads: int | None = None
-    """Of a CPU: the threads that the runtime gives to one op."""
+    """For a CPU, the number of threads that the runtime gives to one op."""
     calibration: Path | None = None
     price: float | None = None
-    """For an hour, in the user's own currency."""
+    """The price per hour, in your own currency."""
     doubt: str | None = None
     """A warning about its rates, which every answer that rests on them repeats."""
 
@@ -125,18 +125,22 @@ def excess_bytes(peak_bytes: int, overheads: Mapping[str, int], reserved: int, c
 
 @dataclass(frozen=True)
 class Link:
-    """Each end is a device, a set of copies, a kind or "*". Each pair that it joins has its own link."""
+    """A connection between devices. Each end is a device, a set of copies, a kind, or "*" for any. Every pair
+    of devices that matches gets a link of its own.
+    """
 
     between: tuple[str, str] = (ANY, ANY)
     bandwidth: float | None = None
-    """Bytes a second in each direction."""
+    """The bytes per second in each direction."""
     latency_ns: int = 0
     contention: bool = True
     """Whether it carries one transfer at a time in each direction."""
     port: str = ""
     """A device sends one transfer at a time over all its links that name the same port."""
     switched: bool = True
-    """If not, the port has a wire of this bandwidth to each peer, and they all carry data at once."""
+    """Whether the port goes to a switch. If not, it has a wire of this bandwidth to each peer, and all of
+    them carry data at once.
+    """
 
     def __post_init__(self) -> None:
         if cast(object, self.between) == ANY:

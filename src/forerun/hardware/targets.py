@@ -75,7 +75,9 @@ Target = str | PathLike[str] | Cluster | Device
 
 @checked
 def load_cluster(on: Target = "local", *, threads: int | None = None) -> Cluster:
-    """`on` is "local", a catalogue name, a count of them such as "4xl4", or the path of a cluster file."""
+    """Build the cluster that `on` names: "local", a catalogue name, several such as "4xl4", or a cluster
+    file.
+    """
     if isinstance(on, Cluster | Device):
         return on if isinstance(on, Cluster) else Cluster([on])
     is_file = bool(Path(on).suffix) and isfile(user_path(on))  # noqa: PTH113 (Path raises on a long name)

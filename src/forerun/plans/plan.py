@@ -45,7 +45,7 @@ class Plan(Displayable):
     lower_bound: int
     """No plan within `scope` does better."""
     scope: str
-    """What the bound is confined to, such as "contiguous stages"; empty if it holds for all plans."""
+    """The plans that the bound covers, such as "contiguous stages". It is empty if it covers all plans."""
     method: str
     """What found the plan, in words, or `start` if nothing did better."""
     interrupted: bool
@@ -80,7 +80,7 @@ class Plan(Displayable):
 
     @cached_property
     def before(self) -> int:
-        """What `predict` says of the model as it stands."""
+        """The predicted figure for the unchanged model."""
         return figure(self.prediction_before, self.goal)
 
     @cached_property
@@ -90,12 +90,12 @@ class Plan(Displayable):
 
     @property
     def optimal(self) -> bool:
-        """Proved, within `scope` and under the plan's costs."""
+        """Whether the plan is proved optimal, within `scope` and under the plan's costs."""
         return self.after == self.lower_bound
 
     @property
     def gap(self) -> float:
-        """The most, as a share of `after`, that any other plan could still gain."""
+        """The most that any other plan could still gain, as a share of `after`."""
         return 1 - self.lower_bound / self.after if self.after else 0.0
 
     @property

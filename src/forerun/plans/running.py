@@ -38,7 +38,7 @@ _CHECKED_SAMPLES = 3
 
 @dataclass(frozen=True)
 class DeviceMemory:
-    """Both figures hold the runtime's overhead and the device's reserved bytes."""
+    """The memory of one device. Both figures include the runtime's overhead and the reserved bytes."""
 
     capacity_bytes: int
     predicted_bytes: int
@@ -57,10 +57,10 @@ class PlanRun(Printable):
     outputs_match: bool
     predicted: int
     measured: int | None
-    """None only for memory, where the system cannot tell it."""
+    """The measured figure for the plan. It is None if memory cannot be measured on this system."""
     predicted_before: int
     measured_before: int | None
-    """Of the original model, on one device."""
+    """The measured figure for the original model, on one device."""
     comparable: bool
     """Whether the plan's devices are this machine's, so that the two figures should agree."""
     stages: int
@@ -71,7 +71,7 @@ class PlanRun(Printable):
     fits: bool | None = None
     """Whether each device stayed within its memory; None if one could not be measured."""
     devices: dict[str, DeviceMemory] = field(default_factory=dict)
-    """Those in use whose memory has a limit."""
+    """The memory of each device that is in use and has a limit."""
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""

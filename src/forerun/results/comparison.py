@@ -26,14 +26,14 @@ class Miss:
 
 @dataclass(frozen=True, eq=False)
 class Comparison(Displayable):
-    """Rows follow the kernels that really ran: each stands against the predicted nodes fused in it."""
+    """What `compare` answers. Each kernel that ran is compared with the predicted nodes fused into it."""
 
     predicted: Prediction
     measured: Measurement
 
     @property
     def error(self) -> float:
-        """Of the latency, as a share of the measured one."""
+        """The error of the predicted latency, as a share of the measured one."""
         return self.predicted.latency_ns / max(self.measured.latency_ns, 1) - 1
 
     @property

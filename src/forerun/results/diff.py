@@ -23,11 +23,13 @@ _SOURCE_OF_TIMES = re.compile(r"(?:calibrated on|were measured with) [^;]*")
 
 @dataclass
 class Difference:
+    """One figure on both sides of a diff."""
+
     old: int
     new: int
     change: int = field(init=False)
     relative: float | None = field(init=False)
-    """0.05 is 5% more. None if there was nothing before."""
+    """The change as a share of the old value, so 0.05 is 5% more. None if the old value is 0."""
 
     def __post_init__(self) -> None:
         self.change = self.new - self.old
@@ -47,7 +49,7 @@ class LayerDiff:
     flops: Difference
     weight_bytes: Difference
     output_bytes: Difference
-    """Of all the tensors that its nodes write, which are not all live at once."""
+    """The total size of the tensors that its nodes write, which are not all live at once."""
 
 
 class _Layer(NamedTuple):
@@ -97,8 +99,10 @@ def _renamed(old: dict[str, _Layer], new: dict[str, _Layer]) -> list[tuple[str, 
 
 @dataclass(frozen=True)
 class Side:
+    """The old or the new side of a diff."""
+
     name: str
-    """As it was typed, or else the model's."""
+    """The name as it was typed, or else the model's own."""
     model: str
     devices: list[str]
     cost_model: str
@@ -109,7 +113,7 @@ class Side:
     fit_fault: str | None
     """Why it is not known to fit."""
     doubts: dict[str, str]
-    """For each figure that rests on a guess: why."""
+    """The reason to doubt each figure that rests on a guess."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -120,7 +124,7 @@ class Diff(Printable):
     new: Side
     latency_ns: Difference
     peak_bytes: Difference
-    """On the device that holds the most."""
+    """The peak memory of the fullest device."""
     flops: Difference
     parameters: Difference
     parameter_bytes: Difference
@@ -134,9 +138,9 @@ class Diff(Printable):
     inaccurate: bool
     warnings: list[str]
     unchanged_layers: int
-    """Those that were only renamed count too."""
+    """The number of layers that did not change, including those that were only renamed."""
     layers: list[LayerDiff]
-    """Those that differ, with the largest change in time first."""
+    """The layers that differ, with the largest change in time first."""
 
     def __repr__(self) -> str:
         return f"<Diff of {self.old.name} and {self.new.name}: {self.latency_ns.change:+,} ns>"

@@ -11,7 +11,7 @@ class Printable:
 
 class Displayable(Printable):
     def to_html(self) -> str:
-        """The report: one page that works offline. Save it as UTF-8."""
+        """The HTML report, as one page that works offline. Save it as UTF-8."""
         from forerun.report.results import page
 
         return page(self)

@@ -6,13 +6,13 @@ from typing import Protocol
 
 @dataclass(frozen=True)
 class MemorySplit:
-    """Over all devices. Each part is at its own largest, so they can add up to more than the peak."""
+    """Memory by kind, summed over all devices. The parts peak at different times, so may exceed the peak."""
 
     weight_bytes: int
     cache_bytes: int
-    """After the step."""
+    """The size of the KV cache after the step."""
     activation_bytes: int
-    """The most of all else that is live at once, on each device."""
+    """The peak of all other live tensors, summed over the devices."""
     gradient_bytes: int
     optimizer_bytes: int
 
@@ -25,18 +25,19 @@ class LanguageAnswer:
     engine: str
     dtype: str
     dims: dict[str, int]
+    """The sizes that were predicted, such as `batch`, `seq` and `context`."""
     has_encoder: bool
     """Whether the prompt goes to an encoder, and not into the context."""
     time_to_first_token_ns: int | None
-    """For the whole batch. In decode mode, that of a prompt as long as the context."""
+    """The prefill time of the whole batch. In decode mode, the prompts are as long as the context."""
     prompt_fits: bool | None
-    """Whether the pass that gives the first token fits."""
+    """Whether the prefill of the whole batch fits in memory in one pass."""
     tokens_per_second: float | None
-    """Of the whole batch: generated, if the model generates and is not training, or else taken in."""
+    """The output tokens per second of the whole batch. For training or an encoder, the input tokens."""
     prompt_tokens_per_second: float | None
-    """Of the whole batch, in prefill mode, if the model generates."""
+    """The prompt tokens per second of the whole batch, for a generating model in prefill mode."""
     samples_per_second: float
-    """The batch over the latency."""
+    """The batch size divided by the latency."""
     memory: MemorySplit
     largest_batch: int | None
     """The largest batch that fits at this length. It is 0 if none fits, and None if memory has no limit or
@@ -46,9 +47,9 @@ class LanguageAnswer:
     """The longest `context` in decode mode, or else `seq`, that fits at this batch. `context_limit` caps it.
     """
     context_limit: int | None
-    """The most that the model's own positions allow, with any rope scaling."""
+    """The longest sequence that the model supports, including any RoPE scaling."""
     stages: dict[str, tuple[str, str]]
-    """On several devices: the first and the last layer of each."""
+    """The first and the last layer on each device, if the layers are split."""
 
 
 class Answers(Protocol):

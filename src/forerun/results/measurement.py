@@ -44,7 +44,7 @@ class Measurement(Prediction):
 
     @cached_property
     def latency_range_ns(self) -> tuple[int, int] | None:
-        """Holds nine in ten of the samples."""
+        """The range that holds 90% of the timed runs."""
         return self._profile.latency_range_ns
 
     @property
@@ -60,7 +60,7 @@ class Measurement(Prediction):
 
     @property
     def runs_per_second(self) -> float:
-        """Runs a second."""
+        """The measured throughput."""
         return 1e9 / max(self.interval_ns, 1)
 
     @property

@@ -55,15 +55,17 @@ class Prediction(Displayable):
     """What `predict` answers. Details are worked out when they are first read, so searches skip them."""
 
     model: str
+    """The name of the model."""
     cost_model: str
     """What `--costs` came to: one of its names, `profile`, `measured` or `given`, joined by "and"."""
     policy: str
+    """The rule that decided which ready op ran next."""
     latency_ns: int
     """The time of one run."""
     _totals: Totals
     _outcome: Outcome
     notes: Sequence[str] = ()
-    """What forerun settled for you."""
+    """The assumptions behind this prediction."""
     _warnings: Sequence[str] = field(default=())
     _cluster: Cluster | None = field(default=None, kw_only=True)
     """With all its devices, of which the timeline may have only some."""
@@ -77,7 +79,7 @@ class Prediction(Displayable):
 
     @cached_property
     def language_model(self) -> LanguageAnswer | None:
-        """For an `hf:` model. It takes further predictions, at other sizes."""
+        """Token rates and memory by kind, for an `hf:` model. Reading it makes further predictions."""
         return self._answers.in_full() if self._answers else None
 
     @cached_property
@@ -97,29 +99,30 @@ class Prediction(Displayable):
 
     @cached_property
     def latency_range_ns(self) -> tuple[int, int] | None:
-        """It should hold the truth nine times in ten, and is None if these costs have no error data."""
+        """The range that should hold the real latency 90% of the time. None if there is no error data."""
         factors = self._outcome.relative_range()
         return factors and (round(self.latency_ns * factors[0]), round(self.latency_ns * factors[1]))
 
     @property
     def engine(self) -> str | None:
-        """The one that is taken to run it, on the busiest device. None if each op stands for a kernel."""
+        """The engine assumed to run the model on the busiest device. None if each op is one kernel."""
         outcome = self._outcome
         name = outcome.engines[int(np.bincount(outcome.placement, outcome.duration_ns + 1.0).argmax())].name
         return self._bindings.engine or (name if name in NAMED_ENGINES else None)
 
     @property
     def tf32(self) -> bool:
-        """Whether any float32 product is priced in TF32."""
+        """Whether any float32 matrix multiply or convolution is predicted to use TF32."""
         return any(self._outcome.uses_tf32)
 
     @property
     def ops(self) -> int:
-        """This and the next four count the model as written, cut to its fetches."""
+        """The number of ops in the model as written, counting only those that the outputs need."""
         return self._totals.ops
 
     @property
     def flops(self) -> int:
+        """The FLOPs of one run of the model as written."""
         return self._totals.flops
 
     @property
@@ -129,10 +132,12 @@ class Prediction(Displayable):
 
     @property
     def parameters(self) -> int:
+        """The number of parameters."""
         return self._totals.parameters
 
     @property
     def parameter_bytes(self) -> int:
+        """The size of the parameters."""
         return self._totals.parameter_bytes
 
     @property
@@ -161,6 +166,7 @@ class Prediction(Displayable):
 
     @cached_property
     def ops_with_unknown_shapes(self) -> int:
+        """The number of ops with an unknown dimension, which counts as 1."""
         outcome = self._outcome
         return int((outcome.placed(outcome.prices.unknown_shapes) & outcome.listed).sum())
 
@@ -173,7 +179,7 @@ class Prediction(Displayable):
 
     @cached_property
     def warnings(self) -> list[str]:
-        """What is in doubt."""
+        """The reasons to doubt this prediction."""
         warnings = [*self._doubts, *self._warnings]
         if self.unknown_ops:
             warnings.append(
@@ -187,7 +193,7 @@ class Prediction(Displayable):
 
     @cached_property
     def share_by_basis(self) -> dict[str, float]:
-        """Of the time of all nodes, and of waiting for the host, which is "assumed"."""
+        """The share of the time on each basis. Time spent waiting for the host counts as "assumed"."""
         return self._outcome.shares(self._outcome.placed(self._outcome.prices.basis), BASES, "assumed")
 
     @cached_property
@@ -211,7 +217,7 @@ class Prediction(Displayable):
 
     @cached_property
     def what_would_help(self) -> list[what_if.WhatIf]:
-        """Changes such as twice the bandwidth, each simulated again. Largest saving first."""
+        """The simulated effect of changes such as twice the bandwidth, largest saving first."""
         return what_if.what_would_help(self._outcome, self.policy, self.op_types)
 
     @cached_property
@@ -221,7 +227,7 @@ class Prediction(Displayable):
 
     @cached_property
     def links(self) -> dict[str, LinkResult]:
-        """Each direction that carries something."""
+        """The result for each direction of a link that carries data."""
         return link_results(self._outcome)
 
     @cached_property
@@ -238,7 +244,7 @@ class Prediction(Displayable):
 
     @cached_property
     def costs(self) -> Costs:
-        """The whole graph's, over all devices."""
+        """The total costs of the graph, over all devices."""
         return graph_costs.total_costs(self._outcome)
 
     @cached_property
@@ -248,11 +254,12 @@ class Prediction(Displayable):
 
     @cached_property
     def costs_by_device(self) -> dict[str, Costs]:
+        """The total costs on each device."""
         return graph_costs.costs_by_device(self.cost_graph)
 
     @cached_property
     def costs_by_signature(self) -> dict[graph_costs.OpSignature, Costs]:
-        """By op type and input shapes."""
+        """The total costs for each combination of op type and input shapes."""
         return graph_costs.costs_by_signature(self.cost_graph)
 
     def to_run_metadata(self) -> Any:
@@ -262,7 +269,7 @@ class Prediction(Displayable):
         return run_metadata(self.cost_graph)
 
     def memory_over_time(self, device: str) -> list[tuple[int, int]]:
-        """(time in ns, bytes of live tensors) at each change. Persistent bytes come on top."""
+        """Pairs of a time in ns and the bytes of live tensors, at each change. Weights are left out."""
         timeline = self._outcome.timeline
         names = timeline.program.cluster.names
         if device not in names:

@@ -46,6 +46,7 @@ class OutputResult:
     """A tensor that a node writes."""
 
     name: str
+    """The name of the tensor."""
     shape: tuple[int | None, ...] | None
     dtype: str
     bytes: int
@@ -66,24 +67,27 @@ class NodeResult:
     start_ns: int
     end_ns: int
     earliest_start_ns: int
+    """The earliest that it could start, given its dependencies alone."""
     latest_start_ns: int
+    """The latest that it could start without lengthening the critical path."""
     slack_ns: int
     """How much later it could start without lengthening the critical path."""
     flops: int
     matrix_flops: int
     bytes: int
-    """What it reads and writes."""
+    """The bytes that it reads and writes."""
     weight_bytes: int
-    """Of the weights that it is, or is the first to read."""
+    """The size of the weights that it holds, or is the first to read."""
     formula: str
-    """How its FLOPs come about."""
+    """The formula for its FLOPs."""
     repeats: int
     """How often it runs, which is more than once in a loop."""
     basis: Basis
+    """Where its time comes from, such as `fitted`, `calibrated` or `guess`."""
     bound: Bound | None
     """Whether `compute`, `memory`, `launch` or, for a collective, the `network` limits it."""
     folded: bool
-    """Worked out before the run, so that it takes no time."""
+    """Whether it is computed before the run, and so takes no time."""
     origins: tuple[str, ...]
     """The user's nodes whose work it does, where the runtime rewrote the graph."""
     inputs: tuple[str, ...]
@@ -108,6 +112,7 @@ class DeviceResult:
     persistent_bytes: int
     """The weights, and all else that stays for the whole run."""
     fits: bool
+    """Whether the peak and the runtime's own memory together fit in the capacity."""
     capacity_bytes: int | None
     """Its memory, or None if there is no limit."""
     reserved_bytes: int
@@ -118,25 +123,26 @@ class DeviceResult:
     weights again, less the live peak. Both are rules of thumb.
     """
     peak_node: str | None
-    """What starts as the peak is reached."""
+    """The node that starts when memory reaches its peak."""
     live_at_peak: _Deferred[tuple[LiveTensor, ...]] = _Deferred()
-    """Largest first; with `persistent_bytes` they add up to `peak_bytes`."""
+    """The tensors that are live at the peak, largest first. With the persistent bytes they add up to it."""
     rates: dict[str, float] = field()  # type: ignore[misc]  # _Deferred is no default
-    """What the device was taken to be: FLOP/s by type, bandwidth, slots and threads."""
+    """The rates assumed for the device: FLOP/s by type, bandwidth, slots and threads."""
     time_by_op_ns: dict[str, int] = field()  # type: ignore[misc]
+    """The time spent in each op type."""
     order: _Deferred[tuple[str, ...]] = _Deferred()
     """The names of its nodes, in the order in which they run."""
     stands_for: int = field(default=1, kw_only=True)
-    """How many devices do this same work."""
+    """The number of devices in a parallel layout that do this same work."""
 
     @property
     def beside_peak_bytes(self) -> int:
-        """What `fits` allows for on top of the peak."""
+        """The memory that the runtime needs on top of the peak, which `fits` allows for."""
         return self.reserved_bytes + max(self.overhead_bytes.values(), default=0)
 
     @property
     def short_bytes(self) -> int:
-        """By how much the model does not fit."""
+        """How much more memory the device would need, or 0 if the model fits."""
         return max(
             excess_bytes(self.peak_bytes, self.overhead_bytes, self.reserved_bytes, self.capacity_bytes), 0
         )

@@ -19,19 +19,25 @@ class Serving(Displayable):
 
     model: str
     device: str
+    """The kind of GPU."""
     engine: str
+    """The serving engine, with its version if one was given."""
     layout: dict[str, int]
     """The sizes `tp`, `pp`, `dp` and `ep`."""
     network: str
+    """A description of how the GPUs are connected."""
     settings: dict[str, float]
-    """The engine's, with its defaults filled in."""
+    """The engine's settings, with its defaults filled in."""
     fits: bool
+    """Always true, since a model that does not fit is an error."""
     requests: int
+    """The number of requests that were simulated."""
     duration_ns: int
     """From the first arrival to the last token."""
     requests_per_second: float
-    """This and the next are over the whole run, so a short run stays below its `offered_rate`."""
+    """The throughput over the whole run. A short run stays below its `offered_rate`."""
     output_tokens_per_second: float
+    """The output tokens per second, over the whole run."""
     ttft_ns: Percentiles
     """From a request's arrival to its first token, under `mean`, `p50`, `p90` and `p99`."""
     tpot_ns: Percentiles
@@ -41,19 +47,21 @@ class Serving(Displayable):
     ranges: dict[str, tuple[int, int]]
     """The low and the high end for `duration_ns`, and for the means of `ttft_ns` and `tpot_ns`."""
     steps: int
-    """This and `preemptions` are over all replicas."""
+    """The number of engine steps, over all replicas."""
     preemptions: int
+    """How often a request was preempted because the KV cache was full, over all replicas."""
     prefix_hit_share: float
     """The share of the prompts' tokens that were found in the cache."""
     weight_bytes: int
+    """The size of the weights on the fullest device."""
     cache_bytes: int
-    """This and `weight_bytes` are those of the fullest device."""
+    """The size of the KV cache on the fullest device."""
     cache_tokens: int
     """The size of one replica's cache, as the engine logs it at start-up."""
     offered_rate: float | None
-    """The requests a second that arrive, if the load has a rate."""
+    """The requests per second that arrive, if the load has a rate."""
     capacity_rate: float
-    """The most requests a second that it keeps up with."""
+    """The highest request rate that the server can keep up with."""
     limited_by: str
     """Whether the GPU's time, `--max-num-seqs` or the cache sets the capacity."""
     overloaded: bool
@@ -61,11 +69,13 @@ class Serving(Displayable):
     highest_rate: float
     """The highest rate that meets the limits, or 0 if none does."""
     max_ttft_ns: int | None
+    """The limit on the p99 time to first token that the result was judged by, or None."""
     max_tpot_ns: int | None
-    """The limits that it was judged by, on the 99th percentiles. None if one was not given."""
+    """The limit on the p99 time per output token that the result was judged by, or None."""
     misses: list[str]
-    """The limits that it does not meet."""
+    """A sentence for each limit that is not met."""
     inaccurate: bool
+    """Whether any step time rests on a guess."""
     warnings: list[str]
     notes: list[str]
     _mean_tokens: tuple[float, float] = field(kw_only=True)
@@ -79,7 +89,7 @@ class Serving(Displayable):
 
     @cached_property
     def curve(self) -> list[dict[str, float]]:
-        """Throughput and latencies at rates up to the capacity. It takes further runs."""
+        """Throughput and latencies at rates up to the capacity. Reading it runs further simulations."""
         return self._at_other_rates()
 
     @property
@@ -98,14 +108,19 @@ class Choice:
     """One deployment that carries the load."""
 
     device: str
+    """The kind of GPU."""
     devices: int
+    """The number of GPUs."""
     cost_per_hour: float | None
+    """The price of all its GPUs per hour, or None if no prices were given."""
     layout: dict[str, int]
+    """The parallel sizes `tp`, `pp`, `dp` and `ep`."""
     settings: dict[str, float]
-    """Those that the search chose."""
+    """The engine settings that the search chose."""
     ttft_ns: Percentiles
     tpot_ns: Percentiles
     capacity_rate: float
+    """The highest request rate that it can keep up with."""
     is_sure: bool
     """Whether it meets the limits at the slow end of its range too."""
     arguments: list[str]
@@ -120,7 +135,7 @@ class Recommendation(Printable):
 
     model: str
     choices: list[Choice]
-    """The best first."""
+    """The deployments that meet the limits, best first."""
     order_is_sure: bool
     """Whether the first choice at the slow end of its range costs less than all others at their fast ends."""
     warnings: list[str]

@@ -44,12 +44,15 @@ class WhatIf:
     leaves only the critical path.
     """
     description: str
+    """The change, in words."""
     latency_ns: int
+    """The latency after the change."""
     interval_ns: int | None
-    """None if the change sets no limit on it."""
+    """The time between pipelined runs after the change, or None if that is not known."""
     saving: float
-    """As a share of the latency. Below zero if the schedule happens to get worse."""
+    """The share of the latency that is saved. It is negative if the schedule happens to get worse."""
     caveat: str = ""
+    """Why the saving is only approximate, or empty."""
 
 
 @dataclass(frozen=True)
