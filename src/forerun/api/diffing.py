@@ -23,8 +23,8 @@ from forerun.estimate.pricing import GRAPPLER_COSTS
 from forerun.files import about, user_path
 from forerun.graph.workload import Model, Workload
 from forerun.hardware.cluster import Cluster, Device
-from forerun.hardware.network import usual_links
-from forerun.hardware.targets import Target, load_cluster, named_device, with_catalogue_links
+from forerun.hardware.network import LargeCluster, usual_links
+from forerun.hardware.targets import Target, load_any_cluster, named_device, with_catalogue_links
 from forerun.passes.engines import UNFUSED
 from forerun.plans.plan import Plan
 from forerun.results.diff import Diff, diff_of
@@ -59,7 +59,7 @@ def diff(
     """
     pricing, loading = split_options(options)
     sides, labels = (old, new), [_name(old, "old"), _name(new, "new")]
-    cluster = None if on is None else load_cluster(on, threads=pricing.threads)
+    cluster = None if on is None else load_any_cluster(on, threads=pricing.threads)
     saved = {index: found for index, side in enumerate(sides) if (found := _saved(side))}
     sources = {i: read_once(side, pricing.costs, loading) for i, side in enumerate(sides) if i not in saved}
     any_architecture = any(source.is_architecture for source, _ in sources.values())
@@ -123,6 +123,8 @@ def _cluster_as(guide: Saved, given: Cluster | None, pricing: Options) -> Cluste
             else each
             for each in devices
         ]
+    if size := guide.settings.cluster.size:
+        return LargeCluster(devices, size=size, tiers=tuple(guide.settings.cluster.tiers))
     links = usual_links(devices) if guide.settings.cluster.usual_network else links
     return with_catalogue_links(Cluster(devices, links))
 

@@ -12,7 +12,7 @@ from forerun.collector import collector_paused
 from forerun.errors import InputError, some_of
 from forerun.estimate.options import split_options
 from forerun.hardware.local import core_count
-from forerun.hardware.targets import Target, load_cluster
+from forerun.hardware.targets import Target, load_any_cluster
 from forerun.results.limits import require_fit
 from forerun.results.sweep import Sweep, fit_faults, sweep_of
 from forerun.sweeps.grid import Grid
@@ -67,7 +67,7 @@ def sweep(
     pricing, loading = split_options(options)
     grid = Grid(on, dims or {}, dtype, threads, tp=tp, pp=pp, dp=dp, ep=ep)
     clusters = [
-        None if target is None else load_cluster(target, threads=count) for target, count in grid.sites
+        None if target is None else load_any_cluster(target, threads=count) for target, count in grid.sites
     ]
     with nullcontext(executor) if scheduler is None else dask_client(scheduler) as executor:
         with collector_paused():

@@ -128,7 +128,10 @@ class Pricing:
 
 def parallel(flag: str, kind: str, help: str) -> Option:
     """vLLM's and Megatron's spellings are taken too."""
-    spellings = (f"--{kind}-parallel-size", *[f"--{kind}-model-parallel-size"] * (kind != "data"))
+    spellings = (
+        f"--{kind}-parallel-size",
+        *[f"--{kind}-model-parallel-size"] * (kind not in ("data", "context")),
+    )
     return Option(f"--{flag}", *spellings, least=1, metavar="N", help=help)
 
 

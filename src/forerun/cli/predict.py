@@ -6,6 +6,7 @@ from forerun.cli import options
 from forerun.cli.limits import AllowInaccurate, Limits, MustFit, Thresholds, fail_on, unfit
 from forerun.cli.output import Outputs, print_json, say
 from forerun.cli.parameters import Argument, Option
+from forerun.cli.training import Price, Tokens, Training
 from forerun.errors import InputError
 
 
@@ -14,7 +15,10 @@ def predict(
     *,
     on: options.On = None,
     binding: options.Binding,
+    training: Training,
     pricing: options.Pricing,
+    tokens: Tokens = None,
+    price: Price = None,
     limits: Limits,
     outputs: Outputs,
 ) -> None:
@@ -26,7 +30,7 @@ def predict(
     from forerun.api.predicting import predict
 
     outputs.claim()
-    prediction = predict(model, on, **pricing.options(), **binding.options())
+    prediction = predict(model, on, tokens=tokens, price=price, **pricing.options(), **binding.options(), **training.options())
     breaches = limits.breaches(prediction)
     outputs.give(prediction, breaches, on)
     fail_on(breaches)
@@ -46,6 +50,7 @@ def diff(
     *,
     on: options.On = None,
     binding: options.Binding,
+    training: Training,
     pricing: options.Pricing,
     thresholds: Thresholds,
     must_fit: MustFit = False,
@@ -67,7 +72,7 @@ def diff(
     from forerun.report.diffs import diff_markdown, diff_summary
     from forerun.report.terminal import show
 
-    result = diff(old, new, on, **pricing.options(), **binding.options())
+    result = diff(old, new, on, **pricing.options(), **binding.options(), **training.options())
     breaches = [breach for allowance in allowances if (breach := allowance.breach(result, allow_inaccurate))]
     if must_fit:
         breaches += unfit([result.new.fit_fault])

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from os import PathLike, fspath
@@ -22,6 +23,7 @@ from forerun.hardware.cluster import Cluster
 from forerun.hardware.network import Fleet
 from forerun.hardware.targets import Target, load_cluster
 from forerun.passes.driver import for_processor
+from forerun.passes.training.choices import is_laid_out
 from forerun.results.outcome import Outcome
 from forerun.results.prediction import Prediction
 from forerun.schedule.simulate import policy_named
@@ -92,6 +94,23 @@ class AnalyticalCostEstimator(CostEstimator):
     @checked
     def predict_costs(self, graph: Graph) -> Prediction:
         graph = self._as_initialized(graph)
+        if self.workload.bindings.mode != "train":
+            return self._op_by_op(graph)
+        from forerun.estimate.training.predicting import predict_training
+
+        return predict_training(
+            self.workload.with_graph(graph), self._whole, self._pricing, self._with_policies
+        )
+
+    def _with_policies(self, workload: Workload) -> Prediction:
+        """A training step without a layout, which may recompute otherwise than it was asked to."""
+        if workload.bindings is self.workload.bindings:
+            return self._op_by_op(workload.graph)
+        other = copy(self)
+        other._workload, other._priced = workload, None
+        return other._op_by_op(workload.graph)
+
+    def _op_by_op(self, graph: Graph) -> Prediction:
         priced, policy = self.priced(graph)
         prediction = priced.prediction(priced.run(graph, policy, self._ranked(graph, priced)), policy)
         prediction = replace(prediction, _cluster=self._whole)
@@ -154,8 +173,11 @@ def with_usual_layout(prediction: Prediction, workload: Workload, cluster: Clust
     """Where layers were split for want of a layout, a note names the usual one."""
     bindings, is_gpu = workload.bindings, cluster.devices[0].kind == "gpu"
     is_split = workload.is_architecture and len(cluster.devices) > 1 and not workload.graph.is_placed
-    if not (workload.model and is_split and is_gpu) or bindings.mesh or bindings.mode == "train":
+    if not (workload.model and is_split and is_gpu) or bindings.mesh or is_laid_out(bindings):
         return prediction
+    if bindings.mode == "train":
+        note = "the usual layout gives each device a part of the batch; add --engine fsdp to predict it"
+        return replace(prediction, notes=[*prediction.notes, note])
     with suppress(InputError):
         mesh = usual_mesh(workload, Fleet.of(cluster))
         note = f"tensor parallelism is more usual on these devices; add {mesh.flags} to predict it"

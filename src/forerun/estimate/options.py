@@ -4,17 +4,20 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
+from os import PathLike, fspath
 from typing import Any, TypedDict
 
 from forerun.checks import conformed
 from forerun.errors import InputError, some_of, suggest
 from forerun.estimate.pricing import Pricing, PricingChoice, choose_pricing
 from forerun.graph.mesh import AXES
+from forerun.graph.recipe import flag_of
 from forerun.graph.workload import Bindings, Model, Workload
-from forerun.hardware.cluster import MAX_DEVICES, Cluster
+from forerun.hardware.cluster import MAX_ALIKE, Cluster
 from forerun.hardware.placer import Placer
 from forerun.hardware.targets import load_cluster
 from forerun.passes.driver import bind
+from forerun.passes.training.choices import is_laid_out
 
 
 class LoadOptions(TypedDict, total=False):
@@ -47,12 +50,36 @@ class LoadOptions(TypedDict, total=False):
     pp: int | None
     dp: int | None
     ep: int | None
+    cp: int | None
+    lora: int | str | PathLike[str] | None
+    """The adapters' rank, or a PEFT folder."""
+    lora_targets: Sequence[str]
+    lora_dropout: float | None
+    freeze: Sequence[str]
+    trainable: Sequence[str]
+    master_weights: bool | None
+    gradient_dtype: str | None
+    loss: str | None
+    attention: str | None
+    recompute: str | None
+    recompute_layers: int | None
+    micro_batch: int | None
+    zero: int | None
+    shard_size: int | None
+    sequence_parallel: bool | None
+    overlap: str | None
+    schedule: str | None
+    virtual_stages: int | None
     unknown_as_one: bool
     """Leaves unbound dimensions unknown, so that they count as 1, as Grappler does."""
     example_inputs: object
     """For a `torch.nn.Module`: a tensor, a tuple of arguments or a mapping of keyword arguments."""
 
 
+_FALSE_IS_AN_ANSWER = (
+    *("quantize_activations", "master_weights", "sequence_parallel", "zero", "lora", "lora_dropout"),
+    *("micro_batch", "shard_size", "virtual_stages", "recompute_layers"),
+)
 _FOR_FLAGS = {"learn_shapes": "; write static_shapes=False", "unrestricted": "; write contiguous=False"}
 
 
@@ -178,7 +205,9 @@ def bound(source: Model | Workload, options: LoadOptions) -> Workload:
 
 
 def refuse_layout(workload: Workload, reason: str) -> None:
-    if flags := [f"--{axis}" for axis in AXES if getattr(workload.bindings, axis)]:
+    names = (*AXES, "cp", "zero", "micro_batch", "schedule", "virtual_stages")
+    flags = [flag_of(name) for name in names if getattr(workload.bindings, name) is not None]
+    if flags := flags or [f"--engine {workload.bindings.engine}"] * is_laid_out(workload.bindings):
         raise InputError(f"{reason}; leave out {' and '.join(flags)}")
 
 
@@ -198,16 +227,22 @@ def check_options(options: Mapping[str, object], kind: type) -> None:
 
 def options_stated(options: Mapping[str, Any]) -> dict[str, Any]:
     """Those that were given. For a choice whose default depends on others, False is an answer."""
-    return {k: v for k, v in options.items() if v or (v is False and k == "quantize_activations")}
+    return {k: v for k, v in options.items() if v or (v in (False, 0) and k in _FALSE_IS_AN_ANSWER)}
 
 
 def _checked(options: LoadOptions) -> dict[str, Any]:
     check_options(options, LoadOptions)
     given = options_stated(options)
-    for axis in AXES:
-        if (size := options.get(axis)) is not None and not 0 < _count(axis, size) <= MAX_DEVICES:
-            raise InputError(f"--{axis} must be from 1 to {MAX_DEVICES}, not {size}")
-    for key in given.keys() & {"feeds", "fetches", "tags"}:
+    for axis in (*AXES, "cp"):
+        if (size := options.get(axis)) is not None and not 0 < _count(axis, size) <= MAX_ALIKE:
+            raise InputError(f"--{axis} must be from 1 to {MAX_ALIKE:,}, not {size}")
+    if isinstance(lora := given.get("lora"), str | PathLike):
+        from forerun.formats.hf.adapters import adapter_options
+
+        is_rank = str(lora).strip().lstrip("-").isdecimal()
+        stated = {"lora": int(str(lora))} if is_rank else adapter_options(fspath(lora))
+        given = options_stated(stated) | given | {"lora": stated["lora"]}
+    for key in given.keys() & {"feeds", "fetches", "tags", "lora_targets", "freeze", "trainable"}:
         given[key] = (given[key],) if isinstance(given[key], str) else tuple(given[key])
     for key in given.keys() & {"dims", "trips"}:
         given[key] = {name: _count(name, value) for name, value in given[key].items()}

@@ -12,13 +12,21 @@ from forerun.graph.mesh import Mesh
 from forerun.graph.work import Attention, pieces
 from forerun.graph.workload import Workload
 from forerun.hardware.cluster import MAX_DEVICES, Cluster
-from forerun.hardware.network import Fleet, Representatives
+from forerun.hardware.network import Fleet, LargeCluster, Representatives
 from forerun.passes.driver import bind, run_passes
+from forerun.passes.training.choices import is_laid_out
+from forerun.passes.training.structure import is_block
 
 
 def representatives(workload: Workload, cluster: Cluster) -> Cluster:
     """Without a layout, every device is simulated."""
-    if not (mesh := workload.bindings.mesh) or isinstance(cluster, Representatives):
+    if isinstance(cluster, Representatives):
+        return cluster
+    if is_laid_out(workload.bindings):  # its stages are simulated from what this one device does
+        return Fleet.of(cluster).one_of_each(1, 1)
+    if not (mesh := workload.bindings.mesh):
+        if isinstance(cluster, LargeCluster):
+            raise cluster.refusal
         return cluster
     return laid_out(mesh, Fleet.of(cluster))
 
@@ -48,6 +56,27 @@ def one_rank(workload: Workload) -> Workload:
     return run_passes(workload, [partial(shard, mesh=mesh)])
 
 
+def as_trained(workload: Workload) -> Workload:
+    """One rank's part of one micro-batch, or else the whole step, as its recipe runs it."""
+    from forerun.passes.training.driver import how_it_runs
+
+    bindings, count = workload.bindings, 1
+    if size := bindings.micro_batch:
+        count = global_batch(workload) // (size * (bindings.dp or 1))
+        dims = {**bindings.dims, "batch": size}
+        dims |= {"seq": dims["seq"] // bindings.cp} if (bindings.cp or 1) > 1 and bindings.cp else {}
+        if workload.model and (size != global_batch(workload) or (bindings.cp or 1) > 1):
+            own = bind(workload.model, replace(bindings, dims=dims))
+            workload = replace(own, bindings=bindings, warnings=workload.warnings)
+    return run_passes(workload, how_it_runs(workload, count))
+
+
+def global_batch(workload: Workload) -> int:
+    """A module that was given no batch has that of its example."""
+    shapes = (workload.graph.spec(feed).dims for feed in workload.feeds)
+    return workload.bindings.dims.get("batch") or next((dims[0] for dims in shapes if dims), 1)
+
+
 def in_stages(workload: Workload, names: list[str]) -> Workload:
     """The layers are shared out evenly by their number. The first stage and the last have the rest too."""
     if len(names) == 1:
@@ -55,7 +84,7 @@ def in_stages(workload: Workload, names: list[str]) -> Workload:
     graph = workload.graph
     groups = graph.groups or [""] * len(graph)
     running = Counter(group for node, group in enumerate(groups) if graph.op_at(node).inputs)
-    layers = [group for group in running if group.rpartition(".")[2].isdecimal() and " " not in group]
+    layers = [group for group in running if is_block(group)]
     if len(layers) < len(names):
         raise InputError(
             f"{workload.name} has {len(layers)} layers, too few for --pp {len(names)}; "

@@ -16,7 +16,7 @@ from forerun.costs.model import CostModel
 from forerun.costs.prices import BASES, Prices, price_graph
 from forerun.costs.roofline import Roofline
 from forerun.estimate.options import PlannedWorkload
-from forerun.estimate.parallel import in_stages, one_rank
+from forerun.estimate.parallel import as_trained, in_stages, one_rank
 from forerun.estimate.pricing import Pricing
 from forerun.estimate.sources import CostSource
 from forerun.graph.engine import Engine
@@ -75,7 +75,9 @@ class Priced:
         )
         cut = workload.cut()
         totals, counted = count(cut.graph), workload.graph
-        if isinstance(cluster, Representatives):
+        if is_training := workload.bindings.mode == "train":
+            workload = as_trained(workload)
+        elif isinstance(cluster, Representatives):
             workload = one_rank(workload)
         runs = {source: _as_run(workload, cluster, pricing, source) for source in sources}
         by_device = [runs[source] for source in pricing.sources]
@@ -91,6 +93,8 @@ class Priced:
                 engine.library,
                 scale_by_part(engine.scales, cluster.devices[0])["collectives"],
             )
+        if is_training:
+            as_run, model = _in_training(as_run, cluster, engine, model)
         if as_run.graph is not counted:
             cut = as_run.cut()
         if engine.folding:
@@ -128,7 +132,7 @@ class Priced:
 
     def splits_layers(self, graph: Graph) -> bool:
         """Layers that ask for no device are spread over all of them, as a pipeline."""
-        is_open = not graph.is_placed and not self.workload.bindings.mesh
+        is_open = not graph.is_placed and not isinstance(self.program.cluster, Representatives)
         return self.workload.is_architecture and len(self.engines) > 1 and is_open
 
     def run(
@@ -224,6 +228,22 @@ def _as_run(workload: Workload, cluster: Cluster, pricing: Pricing, source: Cost
         engine = on_runtime_graph(engine, recycling=pricing.recycling)
     as_run = run_passes(workload, engine.run_passes)
     return _AsRun(engine, as_run, source.costs(as_run, served, engine))
+
+
+def _in_training(
+    as_run: Workload, cluster: Cluster, engine: Engine, model: CostModel
+) -> tuple[Workload, CostModel]:
+    """With its collectives on their streams. A language model on GPUs has the prices of whole runs."""
+    from forerun.costs.gpu.training import TrainingCosts
+    from forerun.passes.training.choices import recipe_of
+    from forerun.passes.training.overlapping import overlap_collectives
+
+    as_run = run_passes(as_run, [partial(overlap_collectives, recipe=recipe_of(as_run.bindings))])
+    if model.name == "gpu" and engine.recipe and engine.evidence and as_run.heads:
+        model = TrainingCosts(
+            model, engine, cluster.fleet.server if isinstance(cluster, Representatives) else 1
+        )
+    return as_run, model
 
 
 def _mixed(workload: Workload, cluster: Cluster, by_device: Sequence[_AsRun]) -> _AsRun:

@@ -3,6 +3,7 @@
 from forerun.errors import InputError, suggest
 from forerun.graph.mesh import AXES
 from forerun.graph.op import ONNX_DOMAIN
+from forerun.graph.recipe import FIELDS
 from forerun.graph.tensor import FLOATS
 from forerun.graph.workload import Workload
 
@@ -35,7 +36,11 @@ def only_predictable(workload: Workload) -> str | None:
         return f"--engine {bindings.engine}"
     if bindings.dtype and not (workload.is_architecture and bindings.dtype in FLOATS):
         return f"--dtype {bindings.dtype}"
-    asked = (name for name in ("autocast", "channels_last", "kv_dtype", *AXES) if getattr(bindings, name))
+    names = ("autocast", "channels_last", "kv_dtype", *AXES, "cp", *FIELDS)
+    usual = {"optim": ("adamw", "sgd"), "recompute": ("none",)}
+    asked = (
+        name for name in names if (value := getattr(bindings, name)) and value not in usual.get(name, ())
+    )
     return next((f"--{name.replace('_', '-')}" for name in asked), None)
 
 

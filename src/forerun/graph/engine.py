@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from forerun.graph.recipe import Recipe
 from forerun.graph.work import Work
 from forerun.graph.workload import Policy, Workload
 
@@ -47,6 +48,8 @@ class Engine:
     """Whether it times the kernels that it could use."""
     evidence: str = "other"
     """The engine whose whole runs give its range. Without one, each kernel is priced as if timed alone."""
+    recipe: Recipe | None = None
+    """How it trains unless it is told otherwise; None if it only infers."""
 
     def overhead_bytes(self, persistent_bytes: int, live_bytes: int) -> dict[str, int]:
         """While it runs, and at the worst moment of loading."""

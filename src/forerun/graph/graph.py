@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 import numpy as np
 
@@ -22,10 +22,11 @@ CONTROL = -1
 """The port of an edge that carries no data, and only makes its reader wait."""
 
 
-Phase = Literal["", "backward", "update"]
+Phase = Literal["", "recompute", "backward", "update"]
 """The part of a training step that a node is in. The forward pass has no name."""
-Role = Literal["", "cache", "gradient", "optimizer"]
+Role = Literal["", "cache", "gradient", "optimizer", "buffer"]
 """What a tensor is kept for, if it is neither a weight nor an activation."""
+ROLES: tuple[Role, ...] = get_args(Role)[1:]
 
 LABELS = {"groups": "group", "layers": "layer", "phases": "phase", "streams": "stream", "roles": "roles"}
 """The optional columns of a graph, each with its field of `Node`."""

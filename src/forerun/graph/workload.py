@@ -51,7 +51,7 @@ class Bindings:
     tags: Sequence[str] = ()
     """Of a SavedModel that holds several graphs: all the tags of one."""
     optim: str | None = None
-    """Of a training step: "adamw" or "sgd"."""
+    """Of a training step: the optimizer."""
     autocast: str | None = None
     """The type in which a float32 model multiplies."""
     channels_last: bool = False
@@ -64,6 +64,26 @@ class Bindings:
     pp: int | None = None
     dp: int | None = None
     ep: int | None = None
+    cp: int | None = None
+    """This and the rest are for a training step. `graph.recipe.Recipe` has their meanings and defaults."""
+    lora: int | None = None
+    lora_targets: Sequence[str] = ()
+    lora_dropout: float | None = None
+    freeze: Sequence[str] = ()
+    trainable: Sequence[str] = ()
+    master_weights: bool | None = None
+    gradient_dtype: str | None = None
+    loss: str | None = None
+    attention: str | None = None
+    recompute: str | None = None
+    recompute_layers: int | None = None
+    micro_batch: int | None = None
+    zero: int | None = None
+    shard_size: int | None = None
+    sequence_parallel: bool | None = None
+    overlap: str | None = None
+    schedule: str | None = None
+    virtual_stages: int | None = None
 
     @property
     def mesh(self) -> Mesh | None:

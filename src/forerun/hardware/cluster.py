@@ -12,6 +12,8 @@ from forerun.checks import check_fields, checked
 from forerun.errors import InputError, suggest
 
 MAX_DEVICES = 256
+MAX_ALIKE = 2**17
+"""Of devices that share a model by a layout, and of which only a few are simulated."""
 MAX_SLOTS = 4096
 ANY = "*"
 

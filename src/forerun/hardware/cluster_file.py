@@ -12,8 +12,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from forerun import units
 from forerun.errors import InputError
 from forerun.files import about, read_text, user_path
-from forerun.hardware.cluster import ANY, MAX_DEVICES, Cluster, Device, Link, Tier, by_rate_type
-from forerun.hardware.network import joined
+from forerun.hardware.catalogue import entries
+from forerun.hardware.cluster import ANY, MAX_ALIKE, MAX_DEVICES, Cluster, Device, Link, Tier, by_rate_type
+from forerun.hardware.network import LargeCluster, joined, usual_tiers
 from forerun.hardware.targets import named_device, with_catalogue_links
 from forerun.validation import check_version, fold_keys, validated
 
@@ -99,7 +100,7 @@ class _LinkTable(_Table):
 
 class _TierTable(_Table):
     name: str = ""
-    size: _Count = Field(MAX_DEVICES, ge=2)
+    size: _Count = Field(MAX_ALIKE, ge=2)
     bandwidth: _Bandwidth
     latency_ns: _Nanoseconds = Field(0, alias="latency")
     switched: bool = True
@@ -148,22 +149,32 @@ def read_cluster(path: Path, threads: int | None = None) -> Cluster:
             raise
         except (ValueError, OverflowError):  # Python refuses to convert thousands of digits
             raise InputError("a number in it has too many digits") from None
+        tiers = [table.tier(number) for number, table in enumerate(file.tier, 1)]
+        if len(file.device) == 1 and (count := file.device[0].count or 0) > MAX_DEVICES and not file.link:
+            (device,) = file.device[0].model_copy(update={"count": None}).devices(path.parent, threads)
+            tiers = tiers or (list(usual_tiers(device)) if device.like in entries() else [])
+            return LargeCluster([device], size=count, tiers=tuple(_nested(tiers, count)))
         devices = [device for table in file.device for device in table.devices(path.parent, threads)]
         cluster = Cluster(devices, [Link(**dict(table)) for table in file.link])
-        tiers = [table.tier(number) for number, table in enumerate(file.tier, 1)]
         return _with_tiers(cluster, tiers) if tiers else with_catalogue_links(cluster)
 
 
-def _with_tiers(cluster: Cluster, tiers: list[Tier]) -> Cluster:
-    """No catalogue link is added, since it would join two servers as if they were one."""
-    tiers, names = sorted(tiers, key=lambda tier: tier.size), cluster.names
+def _nested(tiers: list[Tier], devices: int) -> list[Tier]:
+    """From the innermost."""
+    tiers = sorted(tiers, key=lambda tier: tier.size)
     if len({tier.name for tier in tiers}) < len(tiers):
         raise InputError("two tiers have the same name")
     for inner, outer in pairwise(tiers):
         if inner.size == outer.size:
             raise InputError("two tiers have the same size; give each the number of devices that it joins")
-        if outer.size < len(names) and outer.size % inner.size:
+        if outer.size < devices and outer.size % inner.size:
             raise InputError(f"a tier of {outer.size} devices cannot be made of tiers of {inner.size}")
+    return tiers
+
+
+def _with_tiers(cluster: Cluster, tiers: list[Tier]) -> Cluster:
+    """No catalogue link is added, since it would join two servers as if they were one."""
+    tiers, names = _nested(tiers, len(cluster.devices)), cluster.names
     unlinked = {(names[one], names[other]) for one, other in cluster.unlinked()}
     by_tiers = [link for link in joined(cluster.devices, tiers) if link.between in unlinked]
     return Cluster(cluster.devices, [*cluster.links, *by_tiers])

@@ -17,3 +17,7 @@ def whole_run_constants() -> dict[str, float]:
 
 def serving_constants() -> dict[str, float]:
     return _read("serving_runs.json")
+
+
+def training_constants() -> dict[str, float]:
+    return _read("training_runs.json")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from forerun.errors import InputError
 from forerun.hardware.catalogue import entries
-from forerun.hardware.cluster import Cluster, Device, Link, Tier
+from forerun.hardware.cluster import MAX_ALIKE, MAX_DEVICES, Cluster, Device, Link, Tier
 
 _ALL = 2**31
 _SERVER_GPUS = {"gb200": 72, "gb300": 72, "gh200": 4}
@@ -58,6 +58,28 @@ def usual_links(devices: Sequence[Device]) -> list[Link]:
     return joined(devices, usual_tiers(devices[0])) if devices[0].like in entries() else []
 
 
+@dataclass(frozen=True, kw_only=True)
+class LargeCluster(Cluster):
+    """Too many devices to list. It has one, which stands for all."""
+
+    size: int
+    tiers: tuple[Tier, ...]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.size <= MAX_ALIKE:
+            raise InputError(
+                f'the count of "{self.names[0]}" must be from 1 to {MAX_ALIKE:,}, not {self.size:,}'
+            )
+
+    @property
+    def refusal(self) -> InputError:
+        return InputError(
+            f"{self.size:,} devices are more than the {MAX_DEVICES} that can be simulated one by one; "
+            "predict them with a layout, such as --mode train --zero 3, or --tp 8"
+        )
+
+
 class Fleet(NamedTuple):
     """Devices that are alike, of which a parallel layout simulates only a few."""
 
@@ -67,6 +89,8 @@ class Fleet(NamedTuple):
 
     @classmethod
     def of(cls, cluster: Cluster) -> "Fleet":
+        if isinstance(cluster, LargeCluster):
+            return cls(cluster.devices[0], cluster.size, cluster.tiers)
         first, *others = cluster.devices
         if unlike := next((each for each in others if replace(each, name=first.name) != first), None):
             raise InputError(
@@ -88,7 +112,7 @@ class Fleet(NamedTuple):
             return f"one server, joined by {self.tiers[0].name}"
         between = ", then ".join(tier.name for tier in self.tiers[1:])
         servers = -(-self.size // self.server)
-        return f"{servers} servers of {self.server} on {self.tiers[0].name}, joined by {between}"
+        return f"{servers:,} servers of {self.server} on {self.tiers[0].name}, joined by {between}"
 
     def one_of_each(self, stages: int, copies: int) -> "Representatives":
         """The first device of each stage, which stands for the `copies` that do the same work."""

@@ -11,7 +11,7 @@ from forerun.errors import InputError
 from forerun.files import user_path
 from forerun.hardware import catalogue
 from forerun.hardware.cluster import MAX_DEVICES, Cluster, Device, Link
-from forerun.hardware.network import Fleet, usual_links, usual_tiers
+from forerun.hardware.network import Fleet, LargeCluster, usual_links, usual_tiers
 
 # Parts of one machine share memory, so a tensor is handed over without a copy. Waking the thread that
 # takes it is assumed to cost 20 us.
@@ -54,6 +54,8 @@ def load_fleet(on: "Target") -> Fleet:
 
 def stated_network(cluster: Cluster) -> dict[str, object]:
     """Without the links that `usual_links` or `with_catalogue_links` would add again."""
+    if isinstance(cluster, LargeCluster):
+        return {"links": [], "size": cluster.size, "tiers": cluster.tiers}
     if cluster.links and list(cluster.links) == usual_links(cluster.devices):
         return {"links": [], "usual_network": True}
     own_links = _own_links()
@@ -78,6 +80,13 @@ def load_cluster(on: Target = "local", *, threads: int | None = None) -> Cluster
     """Build the cluster that `on` names: "local", a catalogue name, several such as "4xl4", or a cluster
     file.
     """
+    if isinstance(cluster := load_any_cluster(on, threads), LargeCluster) and cluster is not on:
+        raise cluster.refusal
+    return cluster
+
+
+def load_any_cluster(on: Target, threads: int | None = None) -> Cluster:
+    """Also one that is too large for anything but a parallel layout."""
     if isinstance(on, Cluster | Device):
         return on if isinstance(on, Cluster) else Cluster([on])
     is_file = bool(Path(on).suffix) and isfile(user_path(on))  # noqa: PTH113 (Path raises on a long name)
@@ -87,6 +96,9 @@ def load_cluster(on: Target = "local", *, threads: int | None = None) -> Cluster
         return read_cluster(user_path(on), threads)
     if several := _SEVERAL.fullmatch(on):
         count = int(several[1])
-        devices = named_device(several[2], threads, count).copies(count)
+        device = named_device(several[2], threads, count)
+        if count > MAX_DEVICES and device.like in catalogue.entries():
+            return LargeCluster([device], size=count, tiers=usual_tiers(device))
+        devices = device.copies(count)
         return with_catalogue_links(Cluster(devices, usual_links(devices)))
     return Cluster([named_device(on, threads)])

@@ -9,6 +9,7 @@ from typing import cast
 from forerun.collector import collector_paused
 from forerun.errors import InputError
 from forerun.formats.hf import HfModel
+from forerun.graph.graph import ROLES
 from forerun.graph.workload import Bindings, Workload
 from forerun.notes import StandingNote
 from forerun.passes.driver import bind, is_as_written
@@ -52,11 +53,14 @@ Simulate = Callable[[Workload, bool], Outcome]
 
 
 def with_language_answer(
-    prediction: Prediction, workload: Workload, run: Simulate, *, is_split: bool
+    prediction: Prediction, workload: Workload, run: Simulate | None, *, is_split: bool
 ) -> Prediction:
-    """`is_split` says whether the layers were spread over the devices, and not placed by the user."""
+    """`is_split` says whether the layers were spread over the devices, and not placed by the user.
+
+    Without `run`, the answer is of this size alone.
+    """
     outcome = outcome_of(prediction)
-    stages = _stages(outcome) if is_split or (workload.bindings.pp or 1) > 1 else {}
+    stages = _stages(outcome) if is_split or (run and (workload.bindings.pp or 1) > 1) else {}
     if len(stages) > 1 and is_split:
         starts = StandingNote("; ".join(f"{name} starts at {first}" for name, (first, _) in stages.items()))
         prediction = replace(prediction, notes=[_PIPELINE, starts, *prediction.notes])
@@ -79,7 +83,7 @@ def _stages(outcome: Outcome) -> dict[str, tuple[str, str]]:
 
 class _Answers:
     def __init__(
-        self, workload: Workload, outcome: Outcome, stages: dict[str, tuple[str, str]], run: Simulate
+        self, workload: Workload, outcome: Outcome, stages: dict[str, tuple[str, str]], run: Simulate | None
     ) -> None:
         self._model, self._workload = cast(HfModel, workload.model), workload
         self._bindings, self._setting = workload.bindings, self._model.setting(workload.bindings)
@@ -125,7 +129,7 @@ class _Answers:
         )
 
     def _at(self, bindings: Bindings, *, for_speed: bool) -> Outcome:
-        if not self._has_other_sizes or not self._model.is_traced(bindings):
+        if not self._run or not self._has_other_sizes or not self._model.is_traced(bindings):
             raise InputError("this size would need a new trace, which is skipped for a secondary figure")
         return self._run(bind(self._model, bindings), for_speed)
 
@@ -153,12 +157,18 @@ class _Answers:
 
     def _memory(self) -> MemorySplit:
         timeline = self._outcome.timeline
-        state_bytes = timeline.bytes_of("cache", persistent=True) + timeline.bytes_of("optimizer")
+        state_bytes = sum(timeline.bytes_of(role, persistent=True) for role in ROLES)
+        gradient_bytes = timeline.bytes_of("gradient")
+        if not self._run:  # tasks make their gradients anew for each micro-batch
+            made = timeline.peaks_by(
+                timeline.memory.place, len(timeline.input_bytes), timeline.buffers_of("gradient")
+            )
+            gradient_bytes = timeline.bytes_of("gradient", persistent=True) + sum(made.tolist())
         sizes = (
             sum(timeline.persistent_bytes.tolist()) - state_bytes,
             timeline.bytes_of("cache"),
             sum(timeline.activation_bytes.tolist()),
-            timeline.bytes_of("gradient"),
+            gradient_bytes,
             timeline.bytes_of("optimizer"),
         )
         return MemorySplit(*(size * self._outcome.copies for size in sizes))
@@ -167,7 +177,7 @@ class _Answers:
         """Each size that is tried is predicted in full."""
         devices = self._outcome.timeline.program.cluster.devices
         rooms = [device.memory and device.memory - device.reserved for device in devices]
-        if None in rooms:
+        if None in rooms or not self._run:
             return None
         dims = dict(self._setting.dims)
 

@@ -13,7 +13,7 @@ costs one call for each distinct op:
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -255,6 +255,15 @@ class Editor(Generic[Trait]):
         """A node that is not listed is dropped."""
         self._places = {node: place for place, node in enumerate(nodes)}
 
+    def move(self, node: int, *, after: int) -> None:
+        del self._places[node]
+        self._places[node] = self._places[after]
+
+    def forget_waits_for(self, nodes: Collection[int]) -> None:
+        """No node waits for these any more."""
+        for edges in self._edges:
+            edges[:] = [edge for edge in edges if edge.port != CONTROL or edge.node not in nodes]
+
     def _current(self, tensor: Port) -> Port:
         while tensor in self._moved:
             tensor = self._moved[tensor]
@@ -286,7 +295,10 @@ class Editor(Generic[Trait]):
             current = self._current(self._fetched.get(tensor, tensor))
             return name if current == tensor else self.tensor_name(current)
 
-        fetches = self._workload.fetches
+        def is_left(name: str) -> bool:
+            return not name.startswith("^") or self.port(name).node in self._places
+
+        fetches = tuple(filter(is_left, self._workload.fetches))
         effects = (f"^{self.names[node]}" for node in self._effects if node in self._places)
         return fetches and tuple(dict.fromkeys((*map(now, fetches), *effects)))
 

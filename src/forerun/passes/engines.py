@@ -4,9 +4,11 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 from forerun.errors import InputError, suggest
 from forerun.graph.engine import Engine, Overheads
+from forerun.graph.recipe import Recipe
 from forerun.graph.work import Convolution, Matrix, Recurrent
 from forerun.graph.workload import Workload
 from forerun.hardware.constants import serving_constants, whole_run_constants
@@ -32,6 +34,8 @@ _SPELLINGS = {
     **dict.fromkeys(("torch", "pytorch"), "eager"),
     **dict.fromkeys(("compile", "torchcompile", "inductor"), "compiled"),
     **dict.fromkeys(("ort", "onnx"), "onnxruntime"),
+    **dict.fromkeys(("megatronlm", "megatroncore", "mcore", "nemo"), "megatron"),
+    **dict.fromkeys(("fsdp2", "torchtitan"), "fsdp"),
     "trt": "tensorrt",
     "tf": "tensorflow",
     **dict.fromkeys(("trtllm", "tensorrtllm"), "tensorrt-llm"),
@@ -64,7 +68,36 @@ def _eager(version: Version) -> Engine:
         tf32=(Matrix,) if (1, 7) <= version < (1, 12) else (Convolution, Recurrent),
         on_gpu=partial(launch_kernels, rules=libraries),
         gpu_overheads=_CACHING_ALLOCATOR,
+        recipe=Recipe(attention_kernel="flash2" if version >= (2, 2) else "flash1"),
     )
+
+
+def _fsdp(version: Version) -> Engine:
+    """Eager PyTorch under FSDP's mixed precision. torch 2.4 brought FSDP2, which reduces in float32."""
+    eager = _eager(version)
+    assert eager.recipe
+    reduced = "float32" if version >= (2, 4) else ""
+    recipe = eager.recipe._replace(style="fsdp", zero=3, master_weights=True, gradient_dtype=reduced)
+    return replace(eager, name="fsdp", recipe=recipe)
+
+
+def _megatron(version: Version) -> Engine:
+    """Versions 2 and 3 are the Megatron-LM of 2021 and 2022. Megatron-Core followed, from version 0.1."""
+    recipe = Recipe(
+        master_weights=True,
+        gradient_dtype="float32",
+        loss="fused",
+        zero=1,
+        style="megatron",
+        fuses=True,
+        hides_backward_collectives=version[0] != 2,
+        attention_kernel="cudnn",
+        software="megatron",
+    )
+    if version[0] in (2, 3):
+        older: dict[str, Any] = {"gradient_dtype": "", "attention": "unfused", "zero": 0, "overlap": ()}
+        recipe = recipe._replace(**older, sequence_parallel=False, software="megatron-lm")
+    return replace(_compiled(_NEWEST), name="megatron", run_passes=(), recipe=recipe)
 
 
 def _compiled(version: Version) -> Engine:
@@ -81,6 +114,9 @@ def _compiled(version: Version) -> Engine:
         "compiled",
         evidence="compiled",
         run_passes=(fuse_attention, partial(fuse, rules=rules)),
+        recipe=Recipe(
+            fuses=True, software="compiled", attention_kernel="flash2" if version >= (2, 2) else "flash1"
+        ),
         folding=fold_weight_views,
         host_ns=10_000,  # assumed: a generated wrapper skips the modules and the dispatcher
         tf32=(Convolution, Recurrent),
@@ -168,6 +204,8 @@ ENGINES: dict[str, Callable[[Version], Engine]] = {
     "tensorrt": _tensorrt,
     "tensorflow": _tensorflow,
     "serving": _serving,
+    "megatron": _megatron,
+    "fsdp": _fsdp,
     **{name: partial(_server, name) for name in SERVERS},
     UNFUSED: _unfused,
 }
@@ -216,6 +254,13 @@ def engine_named(text: str) -> Engine:
     return replace(engine, name=f"{name}@{version}") if version else engine
 
 
+def fuses_as_a_step(workload: Workload, engine: Engine) -> bool:
+    """Whether the passes for training fuse it, as they do a language model, and not its engine's own."""
+    recipe = engine.recipe
+    is_fused = recipe and recipe.fuses and (workload.heads or recipe.style == "megatron")
+    return workload.bindings.mode == "train" and bool(is_fused)
+
+
 def engine_of(workload: Workload, *, on_gpu: bool = False) -> Engine:
     """The one that `--engine` named, or else the one that usually runs such ops.
 
@@ -224,6 +269,8 @@ def engine_of(workload: Workload, *, on_gpu: bool = False) -> Engine:
     """
     if workload.bindings.engine:
         engine = engine_named(workload.bindings.engine)
+        if fuses_as_a_step(workload, engine):
+            return replace(engine, run_passes=())
         if workload.bindings.mesh:  # what is fused cannot be shared out
             return replace(engine, load_passes=(), run_passes=(*engine.load_passes, *engine.run_passes))
         # An export spells out arithmetic on constants that the model's own code does not do as it runs.

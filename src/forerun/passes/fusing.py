@@ -32,6 +32,8 @@ class FusionRules(NamedTuple):
     """Whether convolutions write their results straight into a concatenation."""
     folds_constants: bool = True
     """If not, light ops on weights alone run in the kernel of the light op that reads them."""
+    all_at_once: bool = False
+    """Whether all light ops between two heavy ones are one kernel, even those that neither needs."""
 
 
 def fuse(workload: Workload, rules: FusionRules) -> Workload:
@@ -80,7 +82,8 @@ class _Fuser:
     def run(self) -> None:
         editor = self._editor
         for node in editor.nodes_with("hold"):  # an engine frees what eager Python would still name
-            if any(editor.inputs(source.node) for source in editor.inputs(node)):
+            is_idle = not any(editor.inputs(source.node) for source in editor.inputs(node))
+            if not is_idle and editor.label(node, "phase") != "recompute":
                 editor.remove(node)
                 self._dropped.add(node)
         for node in editor.nodes:
@@ -106,6 +109,9 @@ class _Fuser:
             joins = is_light and sources[0] in self._waiting
         else:
             joins = is_light and (pattern in rules.joining or pattern in rules.ending)
+        may_part = rules.all_at_once and self._waiting and pattern not in ("view", "constant", "input")
+        if may_part and not (joins and share_a_place(editor, node, next(iter(self._waiting)))):
+            self._launch(list(self._waiting))
         if not joins or self._reads_too_much(node, needed):
             for apart in [[each] for each in needed] if rules.epilogue and pattern != "other" else [needed]:
                 self._launch(apart)

@@ -11,10 +11,10 @@ from forerun.graph.quantisation import QUANTISED, Quantisation, usual_scheme
 from forerun.graph.tensor import FLOATS, plain_dtype
 from forerun.graph.workload import Bindings, Model, Workload
 from forerun.passes.converting import autocast, convert_floats
-from forerun.passes.engines import engine_of, plain_engine
+from forerun.passes.engines import engine_named, engine_of, plain_engine
 from forerun.passes.layouts import use_channels_last
+from forerun.passes.training.choices import plain_training, training_refusals
 
-_TRAINING_ENGINES = ("eager", "compiled")
 _CACHE_TYPES = (*FLOATS, "float8", "int8", "int4")
 
 
@@ -26,12 +26,10 @@ def changes_the_model(bindings: Bindings) -> str | None:
 
 def plain_bindings(model: Model, bindings: Bindings) -> Bindings:
     """With each choice in its one spelling. Refuses what the model does not take."""
-    mode, optim = (text and text.strip().lower() for text in (bindings.mode, bindings.optim))
     kv_dtype = None if (bindings.kv_dtype or "").strip().lower() == "auto" else bindings.kv_dtype
     bindings = replace(
-        bindings,
-        mode=mode,
-        optim=optim,
+        plain_training(bindings),
+        mode=bindings.mode and bindings.mode.strip().lower(),
         engine=bindings.engine and plain_engine(bindings.engine),
         dtype=bindings.dtype and plain_dtype("dtype", bindings.dtype, (*FLOATS, *QUANTISED)),
         autocast=bindings.autocast and plain_dtype("autocast", bindings.autocast, FLOATS[1:]),
@@ -54,21 +52,23 @@ def _refusals(model: Model, bindings: Bindings) -> Iterator[str]:
     if not model.is_architecture:
         if mode and mode != "train":
             yield "--mode is for hf: models, or is train for a torch module; leave it out"
-        for option in ("architecture", "kv_dtype", *AXES):
+        for option in ("architecture", "kv_dtype", *(("tp", "cp", "ep") if mode == "train" else AXES)):
             if getattr(bindings, option):
                 yield f"--{option.replace('_', '-')} is for hf: models; give hf:ORG/NAME or hf:FOLDER"
-    if bindings.optim and bindings.optim not in ("adamw", "sgd"):
-        yield f'unknown --optim "{bindings.optim}"; the choices are adamw, sgd'
-    if bindings.optim and mode != "train":
-        yield "--optim is for a training step; add --mode train"
-    if mode == "train" and bindings.mesh:
-        yield "a training step is predicted without tensor, data or expert parallelism; leave out those flags"
-    if mode == "train" and engine not in _TRAINING_ENGINES:
-        yield f"--mode train needs --engine eager or compiled, since --engine {engine} only infers"
-    if mode == "train" and bindings.dtype in QUANTISED:
+    recipe = engine_named(bindings.engine or "eager").recipe
+    if mode == "train" and not recipe:
         yield (
-            "--mode train needs a --dtype of float32, bfloat16 or float16: it updates every weight, which "
-            "quantised ones do not allow, and adapters on quantised weights (QLoRA) are not modelled"
+            "--mode train needs --engine eager, compiled, fsdp or megatron, "
+            f"since --engine {engine} only infers"
+        )
+    if mode != "train" and recipe and recipe.style != "torch":
+        yield f"--engine {engine} is for training; add --mode train"
+    yield from training_refusals(bindings)
+    if mode == "train" and bindings.dtype in QUANTISED[1:] and not bindings.lora:
+        yield (
+            f"{bindings.dtype} weights cannot be trained; "
+            "add --lora 16 to train adapters beside them (QLoRA), "
+            "or give a --dtype of float32, bfloat16, float16 or float8"
         )
     if bindings.dtype not in QUANTISED and (bindings.dtype or not model.quantisation):
         for option in ("quantize_activations", "block_scales", "experts_only"):
@@ -83,7 +83,11 @@ def _refusals(model: Model, bindings: Bindings) -> Iterator[str]:
 def quantisation_of(model: Model, bindings: Bindings) -> Quantisation | None:
     """A checkpoint's own, unless another was asked for."""
     dtype, activations, own = bindings.dtype, bindings.quantize_activations, model.quantisation
-    if own and own.main_scheme and bindings.mode != "train" and dtype in (None, own.main_scheme.dtype):
+    if bindings.mode == "train":  # only frozen weights are quantised, and products widen them again
+        if not bindings.lora:
+            return None
+        activations = False if dtype else None
+    if own and own.main_scheme and dtype in (None, own.main_scheme.dtype):
         if activations is None and not (bindings.block_scales or bindings.experts_only):
             return own
         dtype = own.main_scheme.dtype
@@ -107,9 +111,9 @@ def load_passes(workload: Workload) -> Iterator[Pass]:
         yield use_channels_last
     yield from (engine := engine_of(workload)).load_passes
     if bindings.mode == "train":
-        from forerun.passes.training import add_optimizer_step
+        from forerun.passes.training.driver import what_trains
 
-        yield add_optimizer_step
+        yield from what_trains(bindings)
     if quantisation := quantisation_of(model, bindings):
         from forerun.passes.quantising import quantise_weights
 

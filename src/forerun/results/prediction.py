@@ -1,6 +1,6 @@
 """The answer: how long, whether it fits, where time and memory go, and how sure that is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -25,6 +25,7 @@ from forerun.results.language import Answers, LanguageAnswer
 from forerun.results.nodes import node_results
 from forerun.results.outcome import BOUNDS, Outcome
 from forerun.results.records import DeviceResult, LinkResult, NodeResult, Share, Totals, plain
+from forerun.results.training import TrainingAnswer
 from forerun.units import format_time
 
 SCHEMA = 1
@@ -71,6 +72,7 @@ class Prediction(Displayable):
     """With all its devices, of which the timeline may have only some."""
     _doubts: Sequence[str] = field(default=(), kw_only=True)
     _answers: Answers | None = field(default=None, kw_only=True)
+    _training: Callable[[], TrainingAnswer] | None = field(default=None, kw_only=True)
     _bindings: Bindings = field(default_factory=Bindings, kw_only=True)
     _pricing: Mapping[str, object] = field(default_factory=dict, kw_only=True)
 
@@ -81,6 +83,11 @@ class Prediction(Displayable):
     def language_model(self) -> LanguageAnswer | None:
         """Token rates and memory by kind, for an `hf:` model. Reading it makes further predictions."""
         return self._answers.in_full() if self._answers else None
+
+    @cached_property
+    def training(self) -> TrainingAnswer | None:
+        """For a training step: its speed in tokens, its utilisation, and where its time and memory go."""
+        return self._training() if self._training else None
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -280,9 +287,8 @@ class Prediction(Displayable):
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return {"schema": SCHEMA} | {
-            key: plain(getattr(self, key)) for key in (*_KEYS, *(["language_model"] if self._answers else []))
-        }
+        optional = [*["language_model"] * bool(self._answers), *["training"] * bool(self._training)]
+        return {"schema": SCHEMA} | {key: plain(getattr(self, key)) for key in (*_KEYS, *optional)}
 
 
 def outcome_of(prediction: Prediction) -> Outcome:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from forerun.errors import InputError
 from forerun.files import about, read_text
 from forerun.hardware import catalogue
-from forerun.hardware.cluster import Device, Link
+from forerun.hardware.cluster import Device, Link, Tier
 from forerun.hardware.targets import named_device
 from forerun.results.measurement import Measurement
 from forerun.results.prediction import SCHEMA, Prediction
@@ -56,6 +56,9 @@ class _Cluster(_Record):
     devices: Annotated[list[Device], Field(min_length=1)]
     links: list[Link]
     usual_network: bool = False
+    size: int = 0
+    tiers: list[Tier] = []
+    """These two are of a cluster that is too large to list."""
 
 
 class _Pricing(_Record):

@@ -1,5 +1,6 @@
 """What happened in one run: the times of all steps, and the loads and memory that follow from them."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -7,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from forerun.compiled import Flags, Indices, Int64s, kernel
-from forerun.graph.graph import Port, Role
+from forerun.graph.graph import ROLES, Port, Role
+from forerun.graph.walks import owners
 from forerun.graph.workload import Policy
 from forerun.schedule.events import Moments
 from forerun.schedule.machine import MOST_NS, Machine
@@ -141,20 +143,34 @@ class Timeline:
             graph.op_at(node).outputs[port].bytes for node, port in ports if among is None or among[node]
         )
 
+    def buffers_of(self, *roles: Role) -> Flags:
+        """Those that hold a tensor with one of these roles."""
+        program, memory = self.program, self.memory
+        number = dict(zip(program.nodes.tolist(), range(len(program.nodes)), strict=True))
+        made = (port for port, role in self._roles if role in roles and port.node in number)
+        chosen = np.zeros(len(memory.bytes), np.bool_)
+        chosen[memory.home[[program.wiring.output_start[number[node]] + port for node, port in made]]] = True
+        return chosen
+
     @property
     def activation_bytes(self) -> Int64s:
         """Per device: the caller's inputs, and the most that is live at once in buffers without a role."""
-        program, memory = self.program, self.memory
-        number = dict(zip(program.nodes.tolist(), range(len(program.nodes)), strict=True))
-        made = (port for port, _ in self._roles if port.node in number)
-        counted = np.ones(len(memory.bytes), np.bool_)
-        counted[memory.home[[program.wiring.output_start[number[node]] + port for node, port in made]]] = (
-            False
-        )
-        return (
-            self.input_bytes
-            + self.peaks_by(memory.place, len(memory.peak_bytes), counted)[: len(self.input_bytes)]
-        )
+        peaks = self.peaks_by(self.memory.place, len(self.memory.peak_bytes), ~self.buffers_of(*ROLES))
+        return self.input_bytes + peaks[: len(self.input_bytes)]
+
+    def peak_by_role(self, device: int) -> tuple[Counter[Role], Counter[Role]]:
+        """The bytes that a device holds for the whole run, and those that are live at its peak."""
+        residents, roles = self.program.residents, self.program.graph.roles
+        here = np.unique(owners(residents.holder_start)[self.run.placement[residents.holder_node] == device])
+        stored, live = Counter[Role](), Counter[Role]({"": int(self.input_bytes[device])})
+        for resident in here[~residents.is_input[here]].tolist():
+            own = roles[residents.node[resident]] if roles else ()
+            stored[own[0] if own else ""] += int(residents.bytes[resident])
+        buffers = self.live_at_peak(device)
+        sizes = self.memory.bytes[buffers]
+        live.update({role: int(sizes[self.buffers_of(role)[buffers]].sum()) for role in ROLES})
+        live[""] += int(sizes[~self.buffers_of(*ROLES)[buffers]].sum())
+        return stored, live
 
     def live_at(self, moment: int) -> Flags:
         """By buffer."""
@@ -162,10 +178,13 @@ class Timeline:
 
     def live_at_starts(self, counted: Flags) -> Int64s:
         """For each node, the bytes of these buffers that are live once it has started."""
+        return self.live_by_moment(counted)[self.moments.start[: len(self.program.nodes)]]
+
+    def live_by_moment(self, counted: Flags | slice = slice(None)) -> Int64s:
         memory, change = self.memory, np.zeros(2 * self.steps + 1, np.int64)
         np.add.at(change, memory.born[counted], memory.bytes[counted])
         np.subtract.at(change, memory.dead[counted], memory.bytes[counted])
-        return change.cumsum()[self.moments.start[: len(self.program.nodes)]]
+        return change.cumsum()
 
     def live_at_peak(self, place: int) -> Int64s:
         return np.flatnonzero(self._buffers_in(place) & self.live_at(self.memory.peak_moment[place]))

@@ -78,7 +78,7 @@ def _from_folder(local: Path) -> dict[str, Any]:
 def _with_side_file(configuration: dict[str, Any], path: Path) -> dict[str, Any]:
     """What the configuration itself says of quantisation comes first."""
     with about(path):
-        stated = _json(path)
+        stated = read_json(path)
     own = configuration.get(QUANTISATION) or {}
     if not isinstance(stated, dict) or not isinstance(own, dict):
         return configuration
@@ -86,7 +86,7 @@ def _with_side_file(configuration: dict[str, Any], path: Path) -> dict[str, Any]
     return configuration | {QUANTISATION: (inner if isinstance(inner, dict) else stated) | own}
 
 
-def _json(path: Path) -> Any:
+def read_json(path: Path) -> Any:
     try:
         return json.loads(read_text(path, _MOST_BYTES), object_hook=_within_limits)
     except InputError:
@@ -144,7 +144,7 @@ def _for_embeddings(configuration: dict[str, Any], modules: str) -> dict[str, An
 
 def _load(path: Path) -> dict[str, Any]:
     with about(path):
-        stated = _json(path)
+        stated = read_json(path)
         configuration = stated if isinstance(stated, dict) else {}
         if "pretrained_cfg" in configuration:  # as timm saves a model
             configuration.setdefault("model_type", "timm_wrapper")
@@ -156,7 +156,7 @@ def _load(path: Path) -> dict[str, Any]:
             base = configuration.get("base_model_name_or_path") or "ORG/NAME"
             raise InputError(
                 f"this is a PEFT adapter, not a model; predict its base model, hf:{base}, which costs the "
-                "same as the merged model"
+                "same as the merged model, or add --mode train to fine-tune the adapter"
             )
         raise InputError('it has no "model_type", so it is not the configuration of a transformers model')
 

@@ -89,7 +89,7 @@ def setting_of(name: str, facts: Facts, stored: Checkpoint, bindings: Bindings) 
     dims, warnings = _dims(name, facts, mode, bindings.dims)
     warnings += _doubts(name, facts, mode, dims)
     scheme = stored.quantisation and stored.quantisation.main_scheme
-    if scheme and mode == "train" and not bindings.dtype:
+    if scheme and mode == "train" and not (bindings.dtype or bindings.lora):
         scheme = None
         warnings.append(f"the checkpoint is quantised, but a training step is predicted in {stored.dtype}")
     dtype = bindings.dtype or (scheme.dtype if scheme else stored.dtype or "float32")

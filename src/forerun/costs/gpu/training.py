@@ -1,0 +1,88 @@
+"""Prices in a language model's training step: those of kernels alone, scaled as whole runs showed."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from forerun.costs.gpu.model import GpuCosts
+from forerun.costs.model import CostModel, Costs
+from forerun.graph.engine import Engine
+from forerun.graph.op import Op
+from forerun.graph.work import Attention, Collective, Matrix, pieces
+from forerun.hardware.architectures import architecture_of
+from forerun.hardware.cluster import Device
+from forerun.hardware.constants import training_constants
+
+_HOPPER = 2022
+_CAVEAT = "times follow public measurements of kernels, and of whole training runs of language models"
+
+
+class TrainingCosts(CostModel):
+    def __init__(
+        self, model: CostModel, engine: Engine, server: int, constants: Mapping[str, float] | None = None
+    ) -> None:
+        """`server` is how many devices one has."""
+        assert engine.recipe
+        self._model, self._recipe, self._server = model, engine.recipe, server
+        self._constants, self._software = constants or training_constants(), engine.recipe.software
+        self.host_constant = f"host_ns.{self._software}"
+        self.name, self.doubts = model.name, model.doubts
+        self.caveat = "; ".join((_CAVEAT, *model.caveat.split("; ")[1:]))
+
+    @property
+    def step_ns(self) -> int:
+        """What the host takes between two steps: data, logging, and waiting for the gradient's norm."""
+        return round(self._constants["step_ns"])
+
+    def factors_of(self, op: Op, device: Device) -> tuple[str, ...]:
+        """The names of the constants by which its time is multiplied."""
+        work = op.work
+        if isinstance(work, Collective):
+            reach = (
+                "collectives" if work.ranks * work.stride <= self._server else "collectives across servers"
+            )
+            return (reach, "contention") if op.type == "contention" else (reach,)
+        main = next((piece for piece in pieces(work) if isinstance(piece, Matrix)), None)
+        if op.type.startswith("unfused_attention"):
+            return ("unfused attention",)
+        if isinstance(main, Attention):
+            kernel = self._recipe.attention_kernel
+            is_outdated = kernel != "cudnn" and architecture_of(device).year >= _HOPPER
+            is_backward = len(pieces(work)) > 1
+            return (
+                f"attention.{kernel}",
+                *["attention.outdated"] * is_outdated,
+                *["attention.backward"] * is_backward,
+            )
+        if main:
+            return (
+                "products",
+                *["products.float8"] * main.dtype.startswith("float8"),
+                *["products.experts"] * ("grouped" in op.type),
+            )
+        is_update = not op.outputs and op.type != "accumulate"
+        return ("update",) if is_update else (f"light.{self._software}",)
+
+    def price(self, op: Op, device: Device) -> Costs:
+        costs = self._model.price(op, device)
+        scale = math.prod(self._constants[name] for name in self.factors_of(op, device))
+        times = ("execution_ns", "compute_ns", "memory_ns")
+        return replace(costs, **{name: math.ceil(scale * getattr(costs, name)) for name in times})
+
+    def host_ns(self, op: Op, device: Device) -> int:
+        is_queued = op.type != "contention" and self._model.host_ns(op, device)
+        return round(self._constants[self.host_constant]) if is_queued else 0
+
+    def warnings(self, op: Op, device: Device) -> list[str]:
+        return self._model.warnings(op, device)
+
+    def relative_range(self, times: Sequence[tuple[Op, Device, int]]) -> tuple[float, float] | None:
+        """That of the runs, which were all on NVIDIA's GPUs. Elsewhere, the kernels' own if that is wider."""
+        kernels = [entry for entry in times if not isinstance(entry[0].work, Collective)]
+        spread, device = self._constants["spread"], times[0][1]
+        if not (own := kernels and self._model.relative_range(kernels)):
+            return None
+        is_covered = GpuCosts.serves(device) and device.like and architecture_of(device).maker == "nvidia"
+        if not is_covered or any(self._model.price(op, device).inaccurate for op, _, _ in kernels):
+            spread = max(spread, math.log(own[1]))
+        return math.exp(-spread), math.exp(spread)

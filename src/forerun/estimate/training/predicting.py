@@ -1,0 +1,109 @@
+"""The prediction of a training step on a layout."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+
+import numpy as np
+
+from forerun.costs.gpu.training import TrainingCosts
+from forerun.costs.prices import price_graph
+from forerun.estimate.priced import Priced
+from forerun.estimate.pricing import Pricing
+from forerun.estimate.training.answer import training_answer
+from forerun.estimate.training.planning import plan_of, with_plan
+from forerun.estimate.training.step import Plan, step_graph
+from forerun.estimate.training.units import MicroBatch, read_micro_batch
+from forerun.graph.recipe import Layout
+from forerun.graph.workload import Workload
+from forerun.hardware.cluster import Cluster
+from forerun.hardware.network import Fleet
+from forerun.language.answer import with_language_answer
+from forerun.passes.folding import fold_weight_views
+from forerun.passes.training.choices import is_laid_out, recipe_of
+from forerun.results.outcome import Outcome
+from forerun.results.prediction import Prediction, outcome_of
+from forerun.results.stepped import SteppedPrediction
+from forerun.schedule.program import lower
+from forerun.schedule.simulate import simulate
+
+
+@dataclass(frozen=True)
+class Rank:
+    """One micro-batch through all layers, as one rank runs it. It serves any number of stages and copies."""
+
+    prediction: Prediction
+
+    @classmethod
+    def of(cls, workload: Workload, fleet: Fleet, pricing: Pricing, plan: Plan) -> "Rank":
+        workload = with_plan(workload, plan)
+        priced = Priced.of(
+            workload, fleet.one_of_each(1, plan.layout.stage), pricing._replace(sources=pricing.sources[:1])
+        )
+        return cls(priced.prediction(priced.run(workload.graph, "in-order"), "in-order"))
+
+    @cached_property
+    def micro_batch(self) -> MicroBatch:
+        return read_micro_batch(outcome_of(self.prediction).timeline)
+
+
+def simulate_step(rank: Rank, plan: Plan, fleet: Fleet) -> Outcome:
+    within, cluster = outcome_of(rank.prediction), fleet.one_of_each(plan.layout.pp, plan.layout.stage)
+    if isinstance(model := within.model, TrainingCosts):
+        plan = plan._replace(host_ns=model.step_ns)
+    graph = step_graph(rank.micro_batch, plan, cluster.names)
+    graph = fold_weight_views(Workload(graph)).graph
+    prices = price_graph(graph, cluster, model)
+    for refusal in prices.refusals.values():
+        raise refusal
+    program = lower(graph, Workload(graph).cut().fetches, cluster, prices.durations())
+    placement = np.asarray(graph.device_index)
+    timeline = simulate(program, placement[program.nodes])
+    return Outcome(timeline, prices, placement, model, list(within.engines) * plan.layout.pp, {})
+
+
+def predict_training(
+    workload: Workload, cluster: Cluster, pricing: Pricing, op_by_op: Callable[[Workload], Prediction]
+) -> Prediction:
+    """`op_by_op` predicts a step that has no layout."""
+    bindings, bound_ns = workload.bindings, None
+    if is_laid_out(bindings):
+        fleet = Fleet.of(cluster)
+        plan = plan_of(workload, fleet)
+        predict = partial(_laid_out, fleet=fleet, pricing=pricing, plan=plan)
+    else:
+        plan, predict = Plan(recipe_of(bindings), Layout(), 1), partial(op_by_op)
+
+    def under(policies: str) -> Prediction:
+        return predict(replace(workload, bindings=replace(bindings, recompute=policies)))
+
+    if bindings.recompute == "auto":
+        from forerun.estimate.training.recomputation import best_recomputation
+
+        prediction, bound_ns = best_recomputation(under, plan)
+    else:
+        prediction = predict(workload)
+    answer = cache(partial(training_answer, prediction, workload, bound_ns))
+    return replace(prediction, _cluster=cluster, _training=answer)
+
+
+def _laid_out(workload: Workload, fleet: Fleet, pricing: Pricing, plan: Plan) -> Prediction:
+    rank = Rank.of(workload, fleet, pricing, plan)
+    within = replace(rank.prediction, notes=[*_notes(plan, fleet), *rank.prediction.notes])
+    prediction: Prediction = SteppedPrediction.of(within, simulate_step(rank, plan, fleet))
+    return (
+        with_language_answer(prediction, workload, None, is_split=False)
+        if workload.is_architecture
+        else prediction
+    )
+
+
+def _notes(plan: Plan, fleet: Fleet) -> Iterator[str]:
+    layout = plan.layout
+    if fleet.size > 1:
+        shown = f"; each device shown stands for {layout.stage:,}" if layout.stage > 1 else ""
+        yield f"{layout.flags} on {fleet.description or 'devices without links'}{shown}"
+    if idle := fleet.size - layout.devices:
+        yield f"the layout leaves {idle:,} of the {fleet.size:,} devices idle"
+    if max(layout.tp * layout.cp, layout.ep) > fleet.server:
+        yield "collectives within a layer cross servers, where real networks are often slower than this"
