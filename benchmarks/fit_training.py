@@ -12,6 +12,7 @@ import zlib
 from collections import Counter
 from importlib.resources import files
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import training
@@ -23,7 +24,7 @@ from forerun.results.prediction import outcome_of
 HELD = 0.9
 # Without evidence, a factor is 1. These hosts' times are assumed, since no run waits for them.
 PRIORS = {"contention": 0.3, "step_ns": 1e7, "host_ns.eager": 2e4, "host_ns.compiled": 1e4}
-PRIORS |= {"host_ns.megatron": 5e4, "host_ns.megatron-lm": 5e4}
+PRIORS |= {"host_ns.megatron": 5e4, "host_ns.megatron-lm": 5e4, "host_ns.collective": 1e5, "pass_ns": 3e5}
 PULL = 0.015
 
 
@@ -37,7 +38,11 @@ def chain(outcome, of_given):
         step, nodes = ending[now], timeline.program.nodes
         ops[outcome.graph.op_index[nodes[step]] if step < len(nodes) else None] += now - starts[step]
         now = starts[step]
-    times[(model.host_constant,)] = now
+    hosts = outcome.prices.host_ns[:, 0] * np.bincount(
+        outcome.graph.op_index, minlength=len(outcome.graph.ops)
+    )
+    for index in np.flatnonzero(hosts):
+        times[(model.host_constant(outcome.graph.ops[index]),)] += now * hosts[index] / hosts.sum()
     for index, time_ns in ops.items():
         op = None if index is None else outcome.graph.ops[index]
         for factors, share in (of_given(op) or {model.factors_of(op, device): 1}).items():
@@ -49,10 +54,15 @@ def terms(prediction):
     if not (within := getattr(prediction, "micro_batch", None)):
         return {"terms": chain(outcome_of(prediction), lambda op: None)}
     passes = chain(outcome_of(within), lambda op: None)
-    del passes[("update",)]
     passes = {factors: time_ns / passes.total() for factors, time_ns in passes.items()}
-    given = {"forward": passes, "backward": passes, "host": {("step_ns",): 1}}
-    return {"terms": chain(outcome_of(prediction), lambda op: given.get(op.type) if op else {(): 1})}
+
+    def of_given(op):
+        if op and op.type == "host":
+            return {("step_ns" if op.work.time_ns == outcome_of(within).model.step_ns else "pass_ns",): 1}
+        return {"forward": passes, "backward": passes}.get(op.type) if op else {(): 1}
+
+    live_gib = prediction.training.memory.activation_bytes / training.GIB
+    return {"terms": chain(outcome_of(prediction), of_given), "live_gib": live_gib}
 
 
 def family(row):
@@ -68,7 +78,9 @@ def is_set_aside(row):
 class Fit:
     def __init__(self, rows, found):
         self.rows, self.found = [row for row in rows if row["step_s"] and found[row["id"]]["step_s"]], found
-        self.shipped = {name: value for name, value in training_constants().items() if name != "spread"}
+        self.shipped = {
+            name: value for name, value in training_constants().items() if name not in ("spread", "slack")
+        }
         kinds = sorted({factors for row in self.rows for factors in found[row["id"]]["terms"]})
         self._powers = np.array([[name in factors for name in self.shipped] for factors in kinds], float)
         self._times = np.array([[found[row["id"]]["terms"][k] / 1e9 for k in kinds] for row in self.rows])
@@ -113,6 +125,14 @@ class Fit:
         )
 
 
+def slack(rows, found):
+    """What the allocator reserves beyond the peak, as a share of the tensors that come and go."""
+    rows = [row for row in rows if row["reserved_gib"] and found[row["id"]]["step_s"]]
+    return median(
+        (float(row["reserved_gib"]) - float(row["peak_gib"])) / found[row["id"]]["live_gib"] for row in rows
+    )
+
+
 def main(rows, folder, *, writes, as_json, found=None):
     found = found or {each["id"]: each for each in training.predictions(rows, folder, terms)}
     fit = Fit(rows, found)
@@ -121,7 +141,10 @@ def main(rows, folder, *, writes, as_json, found=None):
         fitted = dict(zip(fit.shipped, np.exp(fit.constants(np.ones(len(fit.rows), bool))), strict=True))
         moved = max(abs(math.log(value / fit.shipped[name])) for name, value in fitted.items())
         fitted = {
-            name: float(f"{value:.4g}") for name, value in (fitted | {"spread": fit.spread(by_model)}).items()
+            name: float(f"{value:.4g}")
+            for name, value in (
+                fitted | {"spread": fit.spread(by_model), "slack": slack(rows, found)}
+            ).items()
         }
         Path(files("forerun.hardware") / "training_runs.json").write_text(
             json.dumps(fitted, indent=1, sort_keys=True) + "\n"

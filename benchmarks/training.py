@@ -49,19 +49,17 @@ def software(row):
         (index for index, text in enumerate(MONTHS, 1) if f"({text}" in name), 1 if "early" in name else 6
     )
     if "megatron" in name or "nemo" in name:
-        is_core = "core" in name or "bridge" in name or "nemo" in name
-        return {
-            "engine": "megatron"
-            if is_core
-            else "megatron@3.0"
-            if "-lm" in name and year > 2021
-            else "megatron@2.4"
-        }
+        if "nemo" in name or "bridge" in name:  # their recipes for speed reduce gradients in 16 bits
+            return {"engine": "megatron", "gradient_dtype": "bfloat16"}
+        version = "" if "core" in name else "@3.0" if "-lm" in name and year > 2021 else "@2.4"
+        return {"engine": f"megatron{version}"}
     version = max((each for date, each in TORCH_RELEASES.items() if date < (year, month)), default="2.0")
     version = max(version, "2.4") if "fsdp2" in name else min(version, "2.3") if "fsdp1" in name else version
     engine = "compiled" if row["compiled"] == "1" else "fsdp" if row["sharding"] != "none" else "eager"
     options = {"engine": f"{engine}@{version}"}
     options |= {"gradient_dtype": "float32"} if "fsdp2" in name else {}
+    if "torchtitan" in name:  # it began with a fused norm, and did not compile its loss at first
+        options |= {"fused_norms": (year, month) < (2024, 7), "loss": "plain" if year < 2025 else None}
     return options | ({"loss": "fused"} if "foundry" in name or "torchtune" in name else {})
 
 

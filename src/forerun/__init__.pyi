@@ -57,5 +57,6 @@ from .results.prediction import Prediction as Prediction
 from .results.serving import Recommendation as Recommendation
 from .results.serving import Serving as Serving
 from .results.sweep import Sweep as Sweep
+from .results.training import TrainingAnswer as TrainingAnswer
 
 __version__: str

@@ -156,7 +156,7 @@ def test_a_layout_that_cannot_be_gets_the_nearest_that_can(model, flags, advice,
         ("--tp 2 --ep 2 --engine vllm", "needs routed experts"),
         ("--tp 0", "--tp"),
         ("--tp 8 --dp 64", "the limit is 256"),
-        ("--tp 2 --mode train", "training step"),
+        ("--cp 2", "add --mode train"),
     ],
 )
 def test_other_refusals(llama, cli, flags, cause):

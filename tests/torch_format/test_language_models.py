@@ -255,7 +255,7 @@ def test_the_summary_and_json_speak_of_tokens(cli, small):
         ("llama", "--dim seq=0", "at least 1"),
         ("llama", "--dim sequence=4", 'no dimension named "sequence"'),
         ("llama", "--dim seq=4 --dtype int3", "the choices are"),
-        ("llama", "--dim seq=4 --mode train --dtype int8", "--mode train needs a --dtype of"),
+        ("llama", "--dim seq=4 --mode train --dtype int8", "int8 weights cannot be trained"),
         ("llama", "--dim seq=4 --mode train --engine serving", "--mode train needs --engine eager"),
         ("bert", "--dim seq=4 --mode decode", "generates no tokens"),
         ("bert", "--dim seq=513", "at most 512 tokens"),

@@ -115,7 +115,7 @@ def test_a_module_that_was_loaded_to_infer_can_be_trained():
     ("options", "message"),
     [
         ({"mode": "decode"}, "is train for a torch module"),
-        ({"optim": "lion"}, "the choices are adamw, sgd"),
+        ({"optim": "adamv"}, "adamw"),
         ({"dims": {"seq": 4}}, "has batch alone"),
         ({"dims": {"batch": 0}}, "at least 1"),
         ({"shapes": {"pictures": (1, 3, 8, 8)}}, "follows its example_inputs"),

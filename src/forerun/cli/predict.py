@@ -30,7 +30,9 @@ def predict(
     from forerun.api.predicting import predict
 
     outputs.claim()
-    prediction = predict(model, on, tokens=tokens, price=price, **pricing.options(), **binding.options(), **training.options())
+    prediction = predict(
+        model, on, tokens=tokens, price=price, **pricing.options(), **binding.options(), **training.options()
+    )
     breaches = limits.breaches(prediction)
     outputs.give(prediction, breaches, on)
     fail_on(breaches)

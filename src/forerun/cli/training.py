@@ -63,10 +63,13 @@ class Training:
         str | None,
         _choice(
             "KIND",
-            "plain; fused, which makes no float32 copy of the logits; or chunked, "
+            "plain, which is never compiled; fused, which makes no float32 copy of the logits; or chunked, "
             "which never holds them all.",
         ),
     ] = None
+    fused_norms: Annotated[
+        bool, Option(help="Run each normalisation as one kernel, as Liger or Apex do.")
+    ] = False
     attention: Annotated[
         str | None, _choice("KIND", "In training: flash (the default), or unfused, which stores its scores.")
     ] = None
@@ -120,7 +123,9 @@ class Training:
     ] = None
 
     def options(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+        from forerun.estimate.options import options_stated
+
+        return options_stated(vars(self))
 
 
 def _tokens(text: str) -> float:

@@ -60,6 +60,7 @@ class LoadOptions(TypedDict, total=False):
     master_weights: bool | None
     gradient_dtype: str | None
     loss: str | None
+    fused_norms: bool | None
     attention: str | None
     recompute: str | None
     recompute_layers: int | None

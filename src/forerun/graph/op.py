@@ -35,6 +35,8 @@ class RunFacts(NamedTuple):
     """Whether that body is a Scan's, which has no counter and no condition."""
     crowding: int = 0
     """How much the ops of that body push each other's code out of the cache."""
+    runs_alone: bool = False
+    """Whether it is outside the part of a model that is compiled, and so shares no kernel."""
 
 
 _NO_FACTS = RunFacts()

@@ -39,7 +39,9 @@ class Recipe(NamedTuple):
     master_weights: bool = False
     gradient_dtype: str = ""
     """In which gradients are accumulated and reduced, if not in that of the weights."""
-    loss: str = "plain"
+    loss: str = ""
+    """Without a choice, it is as the model's code has it, and compiled if the model is."""
+    fused_norms: bool = False
     attention: str = "flash"
     recompute: str = "none"
     """A policy, "auto", or a policy for each layer, with commas between."""

@@ -74,6 +74,7 @@ class Bindings:
     master_weights: bool | None = None
     gradient_dtype: str | None = None
     loss: str | None = None
+    fused_norms: bool | None = None
     attention: str | None = None
     recompute: str | None = None
     recompute_layers: int | None = None

@@ -26,6 +26,9 @@ _NEWEST: Version = (10**6,)
 # The oldest and the newest release whose defaults are known. Other engines have one set for all releases.
 _KNOWN_RELEASES = {
     "eager": ("1.0", "2.16"),
+    "compiled": ("2.0", "2.16"),
+    "fsdp": ("1.11", "2.16"),
+    "megatron": ("0.1", "3.0"),
     "onnxruntime": ("1.0", "1.32"),
     "tensorflow": ("1.0", "2.22"),
     "vllm": ("0.6", "0.36"),
@@ -74,7 +77,7 @@ def _eager(version: Version) -> Engine:
 
 def _fsdp(version: Version) -> Engine:
     """Eager PyTorch under FSDP's mixed precision. torch 2.4 brought FSDP2, which reduces in float32."""
-    eager = _eager(version)
+    eager = _eager(max(version, (2,)))
     assert eager.recipe
     reduced = "float32" if version >= (2, 4) else ""
     recipe = eager.recipe._replace(style="fsdp", zero=3, master_weights=True, gradient_dtype=reduced)

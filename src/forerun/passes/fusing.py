@@ -33,12 +33,16 @@ class FusionRules(NamedTuple):
     folds_constants: bool = True
     """If not, light ops on weights alone run in the kernel of the light op that reads them."""
     all_at_once: bool = False
-    """Whether all light ops between two heavy ones are one kernel, even those that neither needs."""
+    """Whether a heavy op that needs any of the light ops that wait makes one kernel of them all."""
 
 
 def fuse(workload: Workload, rules: FusionRules) -> Workload:
     """Light ops wait until a heavy one needs them. Then all that it needs of them run as one kernel."""
-    return edited(workload, _fuse, pattern_of, rules)
+    return edited(workload, _fuse, fusible_as, rules)
+
+
+def fusible_as(op: Op) -> Pattern:
+    return "other" if op.facts.runs_alone else pattern_of(op)
 
 
 def _fuse(editor: Editor[Pattern], rules: FusionRules) -> None:
@@ -109,9 +113,10 @@ class _Fuser:
             joins = is_light and sources[0] in self._waiting
         else:
             joins = is_light and (pattern in rules.joining or pattern in rules.ending)
-        may_part = rules.all_at_once and self._waiting and pattern not in ("view", "constant", "input")
-        if may_part and not (joins and share_a_place(editor, node, next(iter(self._waiting)))):
-            self._launch(list(self._waiting))
+        if rules.all_at_once and self._waiting and pattern not in ("view", "constant", "input"):
+            is_needed = not joins and not self._waiting.keys().isdisjoint(needed)
+            if is_needed or not share_a_place(editor, node, next(iter(self._waiting))):
+                self._launch(list(self._waiting))
         if not joins or self._reads_too_much(node, needed):
             for apart in [[each] for each in needed] if rules.epilogue and pattern != "other" else [needed]:
                 self._launch(apart)

@@ -15,6 +15,8 @@ _ENGINES = {
     "tensorflow": "TensorFlow",
     "serving": "a serving engine",
     "vllm": "vLLM",
+    "fsdp": "PyTorch FSDP",
+    "megatron": "Megatron",
     "sglang": "SGLang",
     "tensorrt-llm": "TensorRT-LLM",
 }

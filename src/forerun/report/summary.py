@@ -6,11 +6,12 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from forerun.report import language, wording
+from forerun.report import language, training, wording
 from forerun.report.terminal import literal, shortened, table
 from forerun.report.wording import against_capacity, fit, percent, styled
 from forerun.results.prediction import Prediction, outcome_of
 from forerun.results.records import Share
+from forerun.results.stepped import SteppedPrediction
 from forerun.results.what_if import WhatIf, what_would_help
 from forerun.units import format_bytes, format_count, format_time
 
@@ -33,7 +34,13 @@ def summary(prediction: Prediction, target: str, details: bool = False) -> list[
         blocks.append(_devices(prediction, details))
     total_ns, top = sum(share.time_ns for share in prediction.op_types), _TOP_IN_DETAIL if details else _TOP
     if has_ops := len(prediction.op_types) > 1:
-        blocks.append(_shares("top ops", prediction.op_types[:top], total_ns))
+        blocks.append(
+            _shares(
+                "top ops" + " of a micro-batch" * isinstance(prediction, SteppedPrediction),
+                prediction.op_types[:top],
+                total_ns,
+            )
+        )
     if (details or not has_ops) and prediction.layers:
         blocks.append(_shares("top layers", prediction.layers[:top], total_ns))
     return blocks if details else [*blocks, wording.details_hint("the slowest layers and every assumption")]
@@ -45,7 +52,7 @@ def _answer(prediction: Prediction, details: bool) -> Iterator[Line]:
         line.append(f" ({ends})", "not bold")
     if prediction.inaccurate:
         line.append(", but inaccurate: see the warnings", "not bold yellow")
-    yield "latency", line
+    yield "step time" if prediction.training else "latency", line
     if (details or len(prediction.devices) > 1) and (pipelined := wording.pipelined(prediction)):
         yield "", pipelined
     name = wording.fullest(prediction)
@@ -61,10 +68,13 @@ def labelled(label: str, lines: Sequence[str]) -> Iterator[Line]:
 
 
 def _speeds(prediction: Prediction, details: bool) -> Iterator[Line]:
-    if answer := prediction.language_model:
+    answer = prediction.language_model
+    if prediction.training:
+        yield from training.lines(prediction.training)
+    elif answer:
         yield from ((figure.label, figure.phrase) for figure in language.speeds(answer))
-        if prediction.fits:
-            yield from labelled("fits up to", [figure.phrase for figure in language.room(answer)])
+    if answer and prediction.fits:
+        yield from labelled("fits up to", [figure.phrase for figure in language.room(answer)])
     if setting := language.setting(prediction):
         yield "setup", setting
 
@@ -95,6 +105,8 @@ def _basis(prediction: Prediction, details: bool) -> Iterator[Line]:
 def _help(prediction: Prediction, details: bool) -> Iterator[Line]:
     """The best change of each kind, where it is worth making."""
     best: dict[str, WhatIf] = {}
+    if isinstance(prediction, SteppedPrediction):
+        return
     outcome = outcome_of(prediction)
     for row in what_would_help(outcome, prediction.policy, prediction.op_types, wording.WORTHWHILE_SAVING):
         best.setdefault(row.change, row)

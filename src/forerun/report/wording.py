@@ -8,7 +8,7 @@ from rich.text import Text
 
 from forerun.errors import some_of
 from forerun.notes import shown_notes
-from forerun.report import language
+from forerun.report import language, training
 from forerun.report.terminal import literal, shortened
 from forerun.results.prediction import Prediction
 from forerun.results.records import DeviceResult
@@ -136,7 +136,9 @@ def against_capacity(device: DeviceResult) -> str:
 
 def memory_remarks(prediction: Prediction, device: DeviceResult, details: bool = True) -> Iterator[str]:
     """What the peak is made of, and what it leaves out."""
-    if answer := prediction.language_model:
+    if prediction.training:
+        yield training.memory_split(prediction.training)
+    elif answer := prediction.language_model:
         devices = prediction.devices.values()
         total = sum(each.peak_bytes * each.stands_for for each in devices)
         yield language.memory_split(answer, total, sum(each.stands_for for each in devices))
@@ -167,10 +169,13 @@ def ways_to_fit(prediction: Prediction) -> Iterator[str]:
     """For a model that does not fit. Only the sizes that are named were checked."""
     if answer := prediction.language_model:
         yield from language.sizes_that_fit(answer)
-        if answer.mode != "train":
-            yield "a smaller --dtype, such as float8 or int4, or more devices with --on and --tp"
-            return
-    elif prediction.flops:
+    if prediction.training:
+        yield from training.ways_to_fit(prediction)
+        return
+    if answer:
+        yield "a smaller --dtype, such as float8 or int4, or more devices with --on and --tp"
+        return
+    if prediction.flops:
         device = prediction.devices[fullest(prediction)]
         if device.short_bytes < device.peak_bytes - device.persistent_bytes:
             yield "a smaller batch, or `forerun optimize --goal memory` to reorder the ops"

@@ -20,7 +20,7 @@ def _of_micro_batch(name: str) -> Any:
 @dataclass(frozen=True, eq=False, repr=False)
 class SteppedPrediction(Prediction):
     micro_batch: Prediction = field(kw_only=True)
-    """One micro-batch through all layers on one rank, op by op, and the update of all that rank's weights."""
+    """One micro-batch through all layers on one rank, op by op."""
 
     @classmethod
     def of(cls, micro_batch: Prediction, step: Outcome) -> "SteppedPrediction":

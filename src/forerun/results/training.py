@@ -9,6 +9,7 @@ from forerun.compiled import Flags, Int64s
 from forerun.errors import InputError
 from forerun.graph.graph import per_op
 from forerun.graph.work import Collective, Given
+from forerun.hardware.constants import training_constants
 from forerun.results.outcome import Outcome
 from forerun.schedule.timeline import Timeline
 
@@ -50,7 +51,7 @@ class PeakMemory:
     """For communication: buckets of gradients, and gathered weights."""
     allocated_bytes: int
     reserved_bytes: int
-    """With the slack of the allocator and the libraries' workspace."""
+    """What torch's caching allocator would hold: freed blocks that suit no later tensor come on top."""
     device: str
 
 
@@ -143,6 +144,11 @@ def memory_of(outcome: Outcome) -> PeakMemory:
     peaks = timeline.peak_bytes.tolist()
     device = max(range(len(peaks)), key=lambda index: (outcome.excess_bytes[index], peaks[index]))
     stored, live = timeline.peak_by_role(device)
+    own = timeline.program.cluster.devices[device]
+    needed = peaks[device] + outcome.overhead_bytes[device].get("arena", 0)
+    slack = round(training_constants()["slack"] * live.total()) if own.kind == "gpu" else 0
+    # The allocator gives back what it does not use once the device is full.
+    reserved = max(min(peaks[device] + slack, own.memory - own.reserved if own.memory else 2**63), needed)
     return PeakMemory(
         weight_bytes=stored[""],
         gradient_bytes=stored["gradient"] + live["gradient"],
@@ -150,6 +156,6 @@ def memory_of(outcome: Outcome) -> PeakMemory:
         activation_bytes=live[""],
         buffer_bytes=stored["buffer"] + live["buffer"],
         allocated_bytes=peaks[device],
-        reserved_bytes=peaks[device] + outcome.overhead_bytes[device].get("arena", 0),
+        reserved_bytes=reserved,
         device=timeline.program.cluster.names[device],
     )

@@ -1,6 +1,7 @@
 """Prices in a language model's training step: those of kernels alone, scaled as whole runs showed."""
 
 import math
+from bisect import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -14,6 +15,8 @@ from forerun.hardware.cluster import Device
 from forerun.hardware.constants import training_constants
 
 _HOPPER = 2022
+# Under a lasting load, newer GPUs are held further below their peak by their power limit.
+_YEARS, _ERAS = (_HOPPER, 2024), ("ampere", "hopper", "blackwell")
 _CAVEAT = "times follow public measurements of kernels, and of whole training runs of language models"
 
 
@@ -25,7 +28,6 @@ class TrainingCosts(CostModel):
         assert engine.recipe
         self._model, self._recipe, self._server = model, engine.recipe, server
         self._constants, self._software = constants or training_constants(), engine.recipe.software
-        self.host_constant = f"host_ns.{self._software}"
         self.name, self.doubts = model.name, model.doubts
         self.caveat = "; ".join((_CAVEAT, *model.caveat.split("; ")[1:]))
 
@@ -33,6 +35,14 @@ class TrainingCosts(CostModel):
     def step_ns(self) -> int:
         """What the host takes between two steps: data, logging, and waiting for the gradient's norm."""
         return round(self._constants["step_ns"])
+
+    @property
+    def pass_ns(self) -> int:
+        """What a stage of a pipeline loses before each pass, while its host waits for a transfer."""
+        return round(self._constants["pass_ns"])
+
+    def host_constant(self, op: Op) -> str:
+        return "host_ns.collective" if isinstance(op.work, Collective) else f"host_ns.{self._software}"
 
     def factors_of(self, op: Op, device: Device) -> tuple[str, ...]:
         """The names of the constants by which its time is multiplied."""
@@ -55,11 +65,12 @@ class TrainingCosts(CostModel):
                 *["attention.backward"] * is_backward,
             )
         if main:
-            return (
-                "products",
-                *["products.float8"] * main.dtype.startswith("float8"),
-                *["products.experts"] * ("grouped" in op.type),
-            )
+            era = _ERAS[bisect(_YEARS, architecture_of(device).year)]
+            kinds = {
+                "products.float8": main.dtype.startswith("float8"),
+                "products.experts": "grouped" in op.type,
+            }
+            return "products", f"products.{era}", *filter(kinds.get, kinds)
         is_update = not op.outputs and op.type != "accumulate"
         return ("update",) if is_update else (f"light.{self._software}",)
 
@@ -71,7 +82,7 @@ class TrainingCosts(CostModel):
 
     def host_ns(self, op: Op, device: Device) -> int:
         is_queued = op.type != "contention" and self._model.host_ns(op, device)
-        return round(self._constants[self.host_constant]) if is_queued else 0
+        return round(self._constants[self.host_constant(op)]) if is_queued else 0
 
     def warnings(self, op: Op, device: Device) -> list[str]:
         return self._model.warnings(op, device)

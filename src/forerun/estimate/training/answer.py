@@ -2,9 +2,12 @@
 
 from forerun.estimate.parallel import global_batch
 from forerun.estimate.training.step import Plan
+from forerun.graph.recipe import Recipe
 from forerun.graph.workload import Workload
 from forerun.passes.training.choices import recipe_of
 from forerun.passes.training.driver import layout_of
+from forerun.passes.training.recomputing import policies_of
+from forerun.passes.training.structure import blocks_of, in_blocks
 from forerun.results.prediction import Prediction, outcome_of
 from forerun.results.training import TrainingAnswer, memory_of, time_of
 
@@ -31,7 +34,7 @@ def training_answer(
         schedule=recipe.schedule if layout.pp > 1 else None,
         virtual_stages=plan.virtual_stages,
         zero=recipe.zero,
-        recompute=recipe.recompute,
+        recompute=_policies(recipe, workload),
         trained_parameters=sum(workload.graph.spec(name).size for name in workload.gradients),
         samples_per_second=batch / seconds,
         tokens_per_step=tokens,
@@ -42,3 +45,9 @@ def training_answer(
         recomputation_bound_ns=bound_ns,
         cost_per_hour=sum(prices) * outcome.copies if len(prices) == len(devices) else None,
     )
+
+
+def _policies(recipe: Recipe, workload: Workload) -> str:
+    if not recipe.recompute_layers:
+        return recipe.recompute
+    return ",".join(policies_of(recipe, len(blocks_of(in_blocks(workload)))))

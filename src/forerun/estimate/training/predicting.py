@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -25,7 +25,8 @@ from forerun.results.outcome import Outcome
 from forerun.results.prediction import Prediction, outcome_of
 from forerun.results.stepped import SteppedPrediction
 from forerun.schedule.program import lower
-from forerun.schedule.simulate import simulate
+from forerun.schedule.simulate import simulate, simulate_again
+from forerun.schedule.timeline import Rule
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Rank:
     """One micro-batch through all layers, as one rank runs it. It serves any number of stages and copies."""
 
     prediction: Prediction
+    micro_batch: MicroBatch
 
     @classmethod
     def of(cls, workload: Workload, fleet: Fleet, pricing: Pricing, plan: Plan) -> "Rank":
@@ -40,17 +42,24 @@ class Rank:
         priced = Priced.of(
             workload, fleet.one_of_each(1, plan.layout.stage), pricing._replace(sources=pricing.sources[:1])
         )
-        return cls(priced.prediction(priced.run(workload.graph, "in-order"), "in-order"))
-
-    @cached_property
-    def micro_batch(self) -> MicroBatch:
-        return read_micro_batch(outcome_of(self.prediction).timeline)
+        outcome = priced.run(workload.graph, "in-order")
+        timeline, graph = outcome.timeline, outcome.graph
+        # The update belongs to the step, which shards it.
+        is_update = np.array([phase == "update" for phase in graph.phases or ()])[
+            timeline.program.nodes, None
+        ]
+        passes = simulate_again(
+            timeline, Rule("in-order"), duration_ns=timeline.program.duration_ns * ~is_update
+        )
+        return cls(
+            priced.prediction(replace(outcome, timeline=passes), "in-order"), read_micro_batch(timeline)
+        )
 
 
 def simulate_step(rank: Rank, plan: Plan, fleet: Fleet) -> Outcome:
     within, cluster = outcome_of(rank.prediction), fleet.one_of_each(plan.layout.pp, plan.layout.stage)
     if isinstance(model := within.model, TrainingCosts):
-        plan = plan._replace(host_ns=model.step_ns)
+        plan = plan._replace(host_ns=model.step_ns, pass_ns=model.pass_ns)
     graph = step_graph(rank.micro_batch, plan, cluster.names)
     graph = fold_weight_views(Workload(graph)).graph
     prices = price_graph(graph, cluster, model)

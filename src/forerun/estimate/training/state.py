@@ -54,6 +54,12 @@ class State:
     def shards(self, parameter: Parameter) -> int:
         return self._copies[parameter.is_expert].shards
 
+    def _share(self, parameter: Parameter, size: int) -> int:
+        """Of some bytes that go with it. FSDP pads its rows to a multiple of the shards."""
+        is_flat = self._recipe.style == "megatron" or parameter.is_expert or self._recipe.zero < 2
+        rows = parameter.elements if is_flat else parameter.rows
+        return -(-rows // self.shards(parameter)) * size // rows
+
     def gradient_bytes(self, parameter: Parameter) -> int:
         """As it is accumulated and sent."""
         dtype = self._recipe.gradient_dtype
@@ -68,7 +74,7 @@ class State:
         sizes = (
             max(self.gradient_bytes(each), self._master_bytes(each) * self._casts) for each in parameters
         )
-        return sum(each.share(size, self.shards(each)) for each, size in zip(parameters, sizes, strict=True))
+        return sum(self._share(each, size) for each, size in zip(parameters, sizes, strict=True))
 
     @property
     def _casts(self) -> bool:
@@ -81,10 +87,10 @@ class State:
         for each in self.parameters:
             master = self._master_bytes(each) * self._casts
             if self.gathers_each or recipe.zero == 3:
-                sizes[""] += each.share(master or each.weight_bytes, self.shards(each))
+                sizes[""] += self._share(each, master or each.weight_bytes)
             if not self.gathers_each:
                 sizes["buffer" if recipe.zero == 3 else ""] += each.weight_bytes
-            sizes["optimizer"] += each.share(each.state_bytes - master, self.shards(each))
+            sizes["optimizer"] += self._share(each, each.state_bytes - master)
         whole = sum(map(self.gradient_bytes, self.trained))
         sizes["gradient"] = whole * self.accumulates
         if recipe.style == "megatron":  # Transformer Engine hands autograd a dummy for each shape of gradient
@@ -124,13 +130,13 @@ class State:
     def gathers(self, parameters: Sequence[Parameter]) -> Iterator[Collective]:
         for (shards, _, stride), own in self._by_copies(parameters):
             if shards > 1:
-                size = sum(each.share(each.weight_bytes, shards) for each in own)
+                size = sum(self._share(each, each.weight_bytes) for each in own)
                 yield Collective("all_gather", size * shards, shards, stride)
 
     def reductions(self, parameters: Sequence[Parameter]) -> Iterator[Collective]:
         """Among the devices that share one copy, and then among the copies."""
         for (shards, replicas, stride), own in self._by_copies(parameters):
-            size = sum(each.share(self.gradient_bytes(each), shards) for each in own)
+            size = sum(self._share(each, self.gradient_bytes(each)) for each in own)
             if shards > 1:
                 yield Collective("reduce_scatter", size * shards, shards, stride)
             if replicas > 1:

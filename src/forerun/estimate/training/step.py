@@ -28,7 +28,8 @@ class Plan(NamedTuple):
     layout: Layout
     micro_batches: int
     host_ns: int = 0
-    """What the host adds to each step."""
+    pass_ns: int = 0
+    """What the host adds to each step, and to each pass of a pipeline."""
 
     @property
     def virtual_stages(self) -> int:
@@ -149,6 +150,9 @@ class _Stage:
         is_fine = self.state.reduces_each or batch in (0, len(self._repeats) - 1)
         spans = [range(unit, unit + 1) for unit in units] if is_fine else [units]
         nodes = []
+        if self._plan.pass_ns and self._plan.layout.pp > 1:
+            name = f"{'backward' if is_backward else 'forward'} {batches}/receive {chunk}"
+            nodes.append(self.add(name, "host", Given(self._plan.pass_ns)))
         for span in reversed(spans) if is_backward else spans:
             if span not in self._spans:
                 self._spans[span] = joined(self._all_units[span.start : span.stop])

@@ -47,10 +47,6 @@ class Parameter(NamedTuple):
     ready: int = 0
     """The place of its gradient in the order in which the backward pass completes them."""
 
-    def share(self, size: int, shards: int) -> int:
-        """Of some bytes that go with it. Its rows are padded to a multiple of the shards."""
-        return -(-self.rows // shards) * size // self.rows
-
 
 class MicroBatch(NamedTuple):
     units: Sequence[Unit]

@@ -10,7 +10,7 @@ from forerun.graph.workload import Bindings, Workload
 from forerun.passes.engines import engine_of, fuses_as_a_step
 from forerun.passes.fusing import FusionRules, fuse
 from forerun.passes.training.choices import is_laid_out, recipe_of
-from forerun.passes.training.kernels import fuse_loss, multiply_in_float8, store_scores
+from forerun.passes.training.kernels import fuse_loss, leave_unfused, multiply_in_float8, store_scores
 from forerun.passes.training.merging import merge_siblings
 from forerun.passes.training.optimizer import accumulate_gradients, add_optimizer_step
 from forerun.passes.training.recomputing import recompute, recompute_light_ops
@@ -55,7 +55,10 @@ def how_it_runs(workload: Workload, micro_batches: int = 1) -> Iterator[Pass]:
     is_megatron = recipe.style == "megatron"
     if is_laid_out(bindings):
         yield from (in_blocks, prune)
-    if recipe.loss != "plain":
+    is_fused = fuses_as_a_step(workload, engine_of(workload))
+    if (is_fused and recipe.loss == "plain") or (recipe.fused_norms and not recipe.fuses):
+        yield partial(leave_unfused, recipe=recipe)
+    if recipe.loss in ("fused", "chunked"):
         yield partial(fuse_loss, is_chunked=recipe.loss == "chunked", insist=bool(bindings.loss))
     if bindings.dtype == "float8" and not recipe.lora:
         yield multiply_in_float8
@@ -71,7 +74,7 @@ def how_it_runs(workload: Workload, micro_batches: int = 1) -> Iterator[Pass]:
         yield partial(accumulate_gradients, recipe=recipe)
     if recipe.recompute != "none":
         yield from (in_blocks, partial(recompute, recipe=recipe))
-    if fuses_as_a_step(workload, engine_of(workload)):
+    if is_fused or (recipe.fused_norms and not recipe.fuses):
         yield from (recompute_light_ops, partial(fuse, rules=_FUSION))
     if recipe.lora and (bindings.dtype in QUANTISED or not bindings.dtype):
         yield widen_weights_for_products

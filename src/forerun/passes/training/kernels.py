@@ -1,11 +1,13 @@
 """Other kernels for the same step: a fused loss, attention that stores its scores, and float8 products."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from forerun.errors import InputError
 from forerun.graph.graph import CONTROL, Port
 from forerun.graph.op import OWN_DOMAIN, Op
+from forerun.graph.recipe import Recipe
 from forerun.graph.tensor import BITS, TensorSpec
 from forerun.graph.work import (
     SOFTMAX_FLOPS,
@@ -26,6 +28,7 @@ from forerun.passes.training.structure import Kind, Step, given, prune, step_edi
 from forerun.passes.training.tuning import ADAPTER
 
 _CHUNKS = 8  # torchtune's default
+_NORMALISATION = re.compile(r"(norm|/ln)[^/]*$", re.IGNORECASE)
 _FLOAT8 = "float8e4m3fn"
 
 
@@ -85,6 +88,24 @@ def _in_chunks(ops: Sequence[Op]) -> Op:
     (op,), (logits,) = ops, ops[0].outputs
     chunk = TensorSpec((-(-logits.size // logits.dims[-1] // _CHUNKS), logits.dims[-1]), logits.dtype)
     return replace(op, outputs=(chunk,), work=replace(op.work, moved_bytes=op.bytes))
+
+
+def leave_unfused(workload: Workload, recipe: Recipe) -> Workload:
+    """Marks the light ops that no compiler sees: the loss, or all but the normalisations."""
+    return step_edited(workload, _leave_unfused, tuple(workload.heads), recipe.fuses)
+
+
+def _leave_unfused(editor: Editor[Kind], heads: Collection[str], loss_only: bool) -> None:
+    step = Step(editor)
+    head = [node for each in step.linears if step.layer(each.forward) in heads for node in each.products]
+    loss = range(head[0], min(head[1:], default=0)) if head else range(0)
+    for node in step.nodes_of("light", "add", "loss", "embedding"):
+        if node in loss if loss_only else not _NORMALISATION.search(step.layer(node)):
+            editor.change(node, editor.op(_alone, [node]))
+
+
+def _alone(ops: Sequence[Op]) -> Op:
+    return ops[0].with_facts(runs_alone=True)
 
 
 def attention_pairs(step: Step) -> Iterator[tuple[int, int | None]]:

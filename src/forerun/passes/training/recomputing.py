@@ -6,10 +6,10 @@ from collections.abc import Collection, Sequence
 from forerun.errors import InputError
 from forerun.graph.graph import CONTROL, Port
 from forerun.graph.op import Op
-from forerun.graph.patterns import pattern_of
 from forerun.graph.recipe import Recipe
 from forerun.graph.workload import Workload
 from forerun.passes.editor import Editor
+from forerun.passes.fusing import fusible_as
 from forerun.passes.training.structure import (
     HEAVY,
     Kind,
@@ -159,14 +159,14 @@ def _kind_and_cheapness(op: Op) -> tuple[Kind, bool]:
         if spec and spec.size >= size and at not in op.constant_inputs
     ]
     is_random = "dropout" in op.type or op.stateful
-    is_cheap = pattern_of(op) in ("pointwise", "row") and len(op.outputs) == 1 and not is_random
+    is_cheap = fusible_as(op) in ("pointwise", "row") and len(op.outputs) == 1 and not is_random
     return kind, is_cheap and kind in ("add", "light") and [spec.size for spec in large] == [size]
 
 
 def _recompute_light_ops(editor: Editor[tuple[Kind, bool]]) -> None:
     step = Step(editor, lambda trait: trait[0])
     later = [node for node in editor.nodes if step.phase[node] == "backward"]
-    readers = [node for node in later if step.kind[node] in ("add", "light")]
+    readers = [node for node in later if step.kind[node] in ("add", "light", "loss")]
     saved = {step.viewed(t).node for node in later if step.kind[node] in HEAVY for t in step.inputs[node]}
     cheap: set[int] = set()
     for node in (node for node in editor.nodes if step.phase[node] in ("", "recompute")):

@@ -70,6 +70,7 @@ class _Sharder:
         self._step, self._tp, self._expert_ranks = step, tp, expert_ranks
         self._stream = Split(tp, "tokens") if by_sequence and tp > 1 else None
         """How the residual stream is split."""
+        self._summing = "reduce_scatter" if self._stream else "all_reduce"
         hidden = {
             node
             for node in editor.nodes
@@ -179,6 +180,8 @@ class _Sharder:
         step, states = self._step, self._states
         if kind == "hold":
             return [None], ("between", 1)
+        phase = step.phase[node]
+        inputs[:] = [self._made.get((self._summing, tensor, phase), tensor) for tensor in inputs]
         if kind in ("view", "add") and all(states.get(tensor) == _PARTIAL for tensor in inputs):
             return [_PARTIAL], ("between", 1)
         inputs[:] = [self._summed(tensor, node) for tensor in inputs]
@@ -200,7 +203,7 @@ class _Sharder:
     def _summed(self, tensor: Port, reader: int) -> Port:
         if self._states.get(tensor) != _PARTIAL:
             return tensor
-        return self._collective("reduce_scatter" if self._stream else "all_reduce", tensor, reader)
+        return self._collective(self._summing, tensor, reader)
 
     def _gathered(self, tensor: Port, reader: int) -> Port:
         is_split = self._stream and self._states.get(tensor) == self._stream
