@@ -13,11 +13,14 @@ from forerun.graph.work import Attention, Collective, Matrix, pieces
 from forerun.hardware.architectures import architecture_of
 from forerun.hardware.cluster import Device
 from forerun.hardware.constants import training_constants
+from forerun.notes import StandingNote
 
 _HOPPER = 2022
 # Under a lasting load, newer GPUs are held further below their peak by their power limit.
 _YEARS, _ERAS = (_HOPPER, 2024), ("ampere", "hopper", "blackwell")
-_CAVEAT = "times follow public measurements of kernels, and of whole training runs of language models"
+_CAVEAT = StandingNote(
+    "times are fitted to public measurements of kernels, and of language models in training"
+)
 
 
 class TrainingCosts(CostModel):
@@ -29,7 +32,8 @@ class TrainingCosts(CostModel):
         self._model, self._recipe, self._server = model, engine.recipe, server
         self._constants, self._software = constants or training_constants(), engine.recipe.software
         self.name, self.doubts = model.name, model.doubts
-        self.caveat = "; ".join((_CAVEAT, *model.caveat.split("; ")[1:]))
+        remarks = model.caveat.split("; ")[1:]
+        self.caveat = "; ".join((_CAVEAT, *remarks)) if remarks else _CAVEAT
 
     @property
     def step_ns(self) -> int:
