@@ -22,7 +22,7 @@ markdown_extensions:
   - toc: {permalink: true}
 
 nav:
-  - index.md
+  - Home: index.md
   - tutorial.md
   - Guides:
       - guides/fit.md

@@ -81,11 +81,12 @@ def _definitions(module: str) -> dict[str, tuple[ast.stmt, str]]:
 def _members(owner: type) -> dict[str, tuple[ast.stmt, str]]:
     """With those that it inherits, unless their class has a section of its own."""
     found = {}
-    for base in reversed(owner.__mro__):
+    for base in owner.__mro__:
         has_section = base.__name__ in forerun.__all__ or base is forerun.work.Work
         if base.__module__.startswith("forerun.") and (base is owner or not has_section):
             for name, node, text in _named(_definitions(base.__module__)[base.__name__][0].body):
-                found[name] = node, text or found.pop(name, (None, ""))[1]
+                own_node, own_text = found.get(name, (node, ""))
+                found[name] = own_node, own_text or text
     return found
 
 

@@ -67,6 +67,10 @@ def is_timed(words: list[str]) -> bool:
     return words[1] in ("calibrate", "measure", "compare", "run") or (words[1] == "predict" and is_local)
 
 
+def _labels(output: str) -> set[str]:
+    return set(re.findall(r"^\S+", output, re.MULTILINE))
+
+
 def _as_shown(printed: str, before: str) -> str:
     if not before.endswith(_CUT):
         return before and printed
@@ -77,7 +81,8 @@ def _as_shown(printed: str, before: str) -> str:
 class Runner:
     """Pages share their traces through `cache`, but not their calibrations.
 
-    Unless `timed`, `calibrate` times nothing, and the output that depends on the machine stays as it is.
+    Unless `timed`, `calibrate` times nothing, and output that depends on the machine stays as it is
+    while the command still prints its labels.
     """
 
     def __init__(self, fresh: Fresh, cache: Path, *, timed: bool = False) -> None:
@@ -118,7 +123,8 @@ class Runner:
             status, printed, errors = self._command(words, folder)
             if (status and following != "echo $?") or not printed:
                 raise ExampleError(f"`{command}` ended with status {status}:\n{errors}")
-            yield before if is_timed(words) and not self._timed else _as_shown(printed, before)
+            is_kept = is_timed(words) and not self._timed and _labels(before) <= _labels(printed + _CUT)
+            yield before if is_kept else _as_shown(printed, before)
 
     def _command(self, words: list[str], folder: Path) -> Finished:
         if words[0] != "forerun":

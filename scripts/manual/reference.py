@@ -1,6 +1,7 @@
 """The reference pages of commands, devices and model formats."""
 
 import inspect
+import re
 from collections import defaultdict
 from importlib import import_module
 
@@ -22,12 +23,17 @@ _FORMATS = {
 }
 
 
+def _with_code(text: str) -> str:
+    """Help texts are written for a terminal, and do not mark their flags."""
+    return re.sub(r"`[^`]*`|(--[a-z][\w-]*)", lambda found: code(found[1]) if found[1] else found[0], text)
+
+
 def _row(option: click.Option) -> tuple[str, str]:
     first, *others = sorted(option.opts, key=lambda flag: not flag.startswith("--"))
     flags = code(f"{first} {option.metavar}" if option.metavar else first, *option.secondary_opts)
     also = f" Also {code(*others)}." if others else ""
     default = f" Default: `{option.default}`." if option.show_default else ""
-    return flags.replace("|", "` or `"), f"{option.help}{default}{also}"
+    return flags.replace("|", "` or `"), f"{_with_code(option.help)}{default}{also}"
 
 
 def commands() -> str:
@@ -44,11 +50,14 @@ def commands() -> str:
     sections = []
     for name, command in named.items():
         common = [option.opts[0] for option in options[name] if _row(option) in shared]
-        own = [*((code(word), text) for word, text in command.arguments), *map(_row, options[name])]
+        own = [
+            *((code(word), _with_code(text)) for word, text in command.arguments),
+            *map(_row, options[name]),
+        ]
         sections += [
             f"## forerun {name}",
             f"```text\nforerun {' '.join([name, *(word for word, _ in command.arguments)])} [OPTIONS]\n```",
-            inspect.cleandoc(command.help),
+            _with_code(inspect.cleandoc(command.help)),
             table(("Argument or flag", "Meaning"), (row for row in own if row not in shared)),
             f"It also takes these [shared flags](#shared-flags): {code(*common)}." if common else "",
         ]

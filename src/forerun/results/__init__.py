@@ -1,6 +1,6 @@
 """What a prediction, a measurement, a diff and a sweep hold, as readings of a timeline.
 
-The attributes of a result are the keys of its command's `--json`, which adds `schema`, and `to_dict()`
+Each key of a command's `--json`, except `schema`, is an attribute of its result, and `to_dict()`
 returns that JSON. Times are integer nanoseconds, sizes are integer bytes, and a multiply-add is two FLOPs.
 Later releases only add keys.
 

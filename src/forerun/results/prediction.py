@@ -91,7 +91,10 @@ class Prediction(Displayable):
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """For `diff`: the version of `forerun`, and the `bindings`, `pricing` and `cluster`."""
+        """For `diff`: the version of `forerun`, and the `bindings`, `pricing` and `cluster`.
+
+        A cluster with the catalogue's own network has `usual_network` in place of its links.
+        """
         cluster, usual = self._cluster or self._outcome.timeline.program.cluster, plain(Bindings())
         devices = [
             vars(device) | {"calibration": device.calibration and str(device.calibration)}
