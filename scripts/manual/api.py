@@ -46,6 +46,7 @@ _RESULTS = {
     "Predictions": "Prediction results.records.DeviceResult results.records.LinkResult "
     "results.records.NodeResult results.records.OutputResult results.records.Share results.what_if.WhatIf "
     "results.language.LanguageAnswer results.language.MemorySplit results.cost_graph.CostNode",
+    "Training steps": "TrainingAnswer results.training.TimeSplit results.training.PeakMemory",
     "Serving a load": "Serving Recommendation results.serving.Choice",
     "Diffs and sweeps": "Diff results.diff.Side results.diff.Difference results.diff.LayerDiff Sweep",
     "Plans": "Plan optimizers.driver.Attempt optimizers.driver.Optimized PlanRun plans.running.DeviceMemory",

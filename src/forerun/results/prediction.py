@@ -218,7 +218,11 @@ class Prediction(Displayable):
 
     @property
     def layers(self) -> list[Share]:
-        """The time and FLOPs of the costliest name scopes."""
+        """The time and FLOPs of the costliest name scopes, none of which lies inside another.
+
+        A scope with over half of the time is replaced by its parts, unless a smaller scope that also has
+        parts would then come first. Only ops that take time count, and transfers belong to no layer.
+        """
         return self._layers.costliest
 
     @cached_property
