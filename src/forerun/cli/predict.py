@@ -63,8 +63,8 @@ def diff(
 ) -> None:
     """Show how latency, memory and FLOPs changed between two models.
 
-    The changes are given in total and by layer. With a threshold such as --max-latency-increase 5%, the
-    command exits with 1 on a regression, so it can gate a CI job.
+    A threshold such as --max-latency-increase 5% makes the command exit with 1 on a regression, so it can
+    gate a CI job. The changes are given in total and by layer.
     """
     if markdown and as_json:
         raise InputError("--markdown and --json both print to standard output; choose one")

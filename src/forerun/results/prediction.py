@@ -91,7 +91,8 @@ class Prediction(Displayable):
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """For `diff`: the version of `forerun`, and the `bindings`, `pricing` and `cluster`.
+        """What `diff` needs to predict another model in the same way: the version of `forerun`, and the
+        `bindings`, `pricing` and `cluster`. A cluster with `usual_network` has the catalogue's links.
 
         A cluster with the catalogue's own network has `usual_network` in place of its links.
         """
