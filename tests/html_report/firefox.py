@@ -9,10 +9,10 @@ import pytest
 @contextmanager
 def firefox():
     """Gives the driver, and a list that collects the errors and warnings of its pages."""
-    webdriver = pytest.importorskip("selenium.webdriver")
     binary, geckodriver = shutil.which("firefox") or shutil.which("firefox-esr"), shutil.which("geckodriver")
     if not binary or not geckodriver:
         pytest.skip("no Firefox and geckodriver on PATH")
+    webdriver = pytest.importorskip("selenium.webdriver")
     options, faults = webdriver.FirefoxOptions(), []
     options.binary_location, options.enable_bidi = binary, True
     options.add_argument("--headless")

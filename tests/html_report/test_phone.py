@@ -75,6 +75,7 @@ def test_a_tap_picks_a_point_of_a_sweep(visit):
     page.touchscreen.tap(*middle(page.locator("#rate-plot .point").last))
     assert page.inner_text("#rows .picked td >> nth=0") == "8"
     assert "chip, batch 8" in page.inner_text("#picked")
+    assert page.inner_text("#tip b") == "chip, batch 8"
     start, before = middle(page.locator("#rate-plot")), page.evaluate("scrollY")
     swipe(page, start, 0, -120)
     assert page.evaluate("scrollY") > before + 60

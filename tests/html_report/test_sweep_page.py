@@ -64,7 +64,7 @@ def test_one_point_fits_a_phone(visit):
     sweep = forerun.sweep(stack(shape=(1, 2)), Cluster([device()]))
     page = visit(sweep.to_html(), viewport={"width": 380, "height": 800})
     assert page.locator("#rate-plot .point").count() == 1 and page.locator("#rate-plot .xtick").count() > 0
-    assert page.locator("#rows tr").bounding_box()["height"] < 40
+    assert page.locator("#rows tr").bounding_box()["height"] < 50  # the device, with "best" under it
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 

@@ -39,6 +39,11 @@ def test_each_point_of_a_sweep_is_what_predict_gives(llama):
     assert "with the same seq beats it" in " ".join(str(sweep).split())
 
 
+def test_a_title_counts_all_devices_of_a_layout(llama):
+    prediction = forerun.predict(llama, "4xl4", tp=2, pp=2, dims=DIMS, engine="vllm")
+    assert "on 4 x l4" in str(prediction) and "on 4 x l4 · forerun</title>" in prediction.to_html()
+
+
 def test_a_sweep_on_the_command_line(mixtral, cli, tmp_path):
     command = ("sweep", mixtral, "--on", "4xl4", "--engine", "vllm", *SIZES)
     layouts = ("--data-parallel-size", "2,4", "--ep", "1", "--ep", "2")

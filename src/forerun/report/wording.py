@@ -1,7 +1,7 @@
 """What the terminal summary and the HTML report both say of a prediction, as plain text."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from rich.text import Text
@@ -68,11 +68,12 @@ def size(prediction: Prediction) -> str:
 
 
 def target(devices: Iterable[str]) -> str:
-    """Devices that are numbered, as gpu:0 and gpu:1, are counted."""
+    """Devices that are numbered, as gpu:0 and gpu:1, are counted, with those that they stand for."""
     alike = defaultdict(list)
     for name in devices:
         stem, _, number = name.rpartition(":")
-        alike[stem if stem and number.isdigit() else name].append(name)
+        device = devices[name] if isinstance(devices, Mapping) else None
+        alike[stem if stem and number.isdigit() else name] += [name] * getattr(device, "stands_for", 1)
     return some_of((f"{len(names)} x {stem}" if names[1:] else names[0] for stem, names in alike.items()), 3)
 
 

@@ -5,7 +5,8 @@ const LABEL_HEIGHT_PX = 12;
 const MARKER_RADIUS_PX = 6;
 /** A label that is further from its point than the first of these gets a line to it. */
 const LABEL_GAPS_PX = [MARKER_RADIUS_PX + 1, 18, 32];
-const LABEL_SIDES = [[0, -1], [0, 1], [-1, 0], [1, 0], [-1, -1], [1, 1], [1, -1], [-1, 1]];
+/** Lines rise to the right, so the first sides are those that they do not cross. */
+const LABEL_SIDES = [[-1, -1], [1, 1], [-1, 0], [0, -1], [0, 1], [1, 0], [1, -1], [-1, 1]];
 
 const gapBetween = (a, b) => Math.hypot(Math.max(Math.abs(a.x - b.x) - a.reachX - b.reachX, 0), Math.max(Math.abs(a.y - b.y) - a.reachY - b.reachY, 0));
 

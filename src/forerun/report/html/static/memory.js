@@ -44,10 +44,10 @@ function memoryExtent() {
 
 function describeRoom(device) {
   if (device.capacity === null) return "This device has no limit on its memory.";
-  const free = device.capacity - device.beside - device.peak;
-  const taken = device.beside ? `With the ${formatBytes(device.beside)} that the runtime needs, the peak` : "The peak";
-  const capacity = `the capacity of ${formatBytes(device.capacity)}`;
-  return free < 0 ? `${taken} is ${formatBytes(-free)} over ${capacity}.` : `${taken} leaves ${formatBytes(free)} of ${capacity} free.`;
+  const needed = device.peak + device.beside;
+  const peak = device.beside ? `With the ${formatBytes(device.beside)} that the runtime needs, the peak` : "The peak";
+  const share = needed > device.capacity ? `is ${formatBytes(needed - device.capacity)} over` : `takes ${formatPercent(needed / device.capacity)} of`;
+  return `${peak} ${share} the capacity of ${formatBytes(device.capacity)}.`;
 }
 
 function bytesInSight() {
@@ -92,7 +92,7 @@ function drawMemory() {
       line: { color: colour(name), width: 1, dash: "dash" },
     })),
     annotations: levels.map(({ bytes, text, name, side }) => ({
-      text: `${text} ${formatBytes(bytes)}`, xref: "paper", x: side, y: bytes / unit.size, yanchor: "bottom", yshift: 1,
+      text: `${text} ${formatBytes(bytes)}`, xref: "paper", x: side, y: bytes / unit.size, yanchor: bytes < device.peak ? "top" : "bottom",
       showarrow: false, borderpad: 0, bgcolor: colour("card"), font: { color: colour(name) },
     })),
   }, { doubleClick: false });

@@ -18,8 +18,9 @@ for (const button of document.querySelectorAll("[data-pick]")) {
 
 for (const button of document.querySelectorAll("[data-node]")) {
   button.addEventListener("click", () => {
-    select(view.run, Number(button.dataset.node));
     goTo("timeline");
+    $("tracks").focus({ preventScroll: true });
+    select(view.run, Number(button.dataset.node));
   });
 }
 

@@ -40,7 +40,8 @@ function describeRoofline(points) {
     roofed && rooflinePoints.some((point) => point.rate > 1.05 * point.intensity * bandwidth) && "Data in a cache lifts a point above the slope.",
   ];
   $("roofline-hint").textContent = remarks.filter(Boolean).join(" ");
-  $("roofs").replaceChildren(roofed ? legendKey("faint", [`memory ${formatCount(bandwidth, "B/s")}`, ...limits].join(" · "), "line") : "");
+  const keys = roofed ? [`memory ${formatCount(bandwidth, "B/s")}`, ...limits] : [];
+  $("roofs").replaceChildren(...keys.map((text) => legendKey("faint", text, "line")));
   $("roofline-plot").hidden = !points;
 }
 

@@ -49,7 +49,7 @@ function traceOf(points, key) {
     marker: {
       color: ink,
       symbol: points.map((point) => (point.fits ? lookOf(first, "symbol") : "x")),
-      size: points.map((point) => (point === table.picked ? 17 : shown.best.has(point) ? 11 : 8)),
+      size: points.map((point) => (shown.best.has(point) ? 11 : 8)),
       opacity: 1,
       line: { color: colour("ink"), width: points.map((point) => (shown.best.has(point) ? 1.5 : 0)) },
     },
@@ -97,6 +97,10 @@ function drawPlot(target, key, axis) {
   };
   const { annotations, missing } = annotate(points, key, axes, width, height);
   const traces = [...Map.groupBy(points, (point) => ranksOf(point, ACROSS)).values()].map((line) => traceOf(line, key));
+  if (points.includes(table.picked)) {
+    const marker = { symbol: "circle-open", size: 21, color: colour("accent"), line: { width: 2 } };
+    traces.push({ x: [table.picked.latency_ns], y: [table.picked[key]], mode: "markers", hoverinfo: "skip", cliponaxis: false, marker });
+  }
   const layout = { height: PLOT_PX, margin: { ...MARGIN, autoexpand: false }, ...axes, annotations };
   plotPoints(target, traces, layout, (index) => describePoint(DATA.points[index]), (index) => pickPoint(DATA.points[index]));
   return missing;
@@ -143,7 +147,7 @@ function rowOf(point) {
   const [words, tone] = standingOf(point);
   return element(
     "tr", { class: point === table.picked ? "picked" : null, onclick: () => pickPoint(point) },
-    element("th", { scope: "row" }, device),
+    element("th", { scope: "row", class: tone, "data-standing": tone && words }, device),
     ...cells.map((cell) => element("td", {}, cell)),
     element("td", { class: point.error && "error" }, words && element("span", { class: `pill ${tone}` }, words), point.error && ` ${point.error}`),
   );

@@ -3,6 +3,8 @@
 const ROW_PX = 28;
 const ROWS_DRAWN = 26;
 const MOST_INDENT = 12;
+// On a phone, only a label as short as this leaves room for its op.
+const SHORT_LABEL = 10;
 const NATURAL = new Intl.Collator("en", { numeric: true });
 const unlessZero = (format) => (value) => (value ? format(value) : "");
 const ifTimed = (value, item) => (item.time ? formatTime(value) : "");
@@ -91,7 +93,7 @@ function rowOf(item, index) {
     return cell(
       { style: `padding-left:${6 + 16 * Math.min(item.depth, MOST_INDENT)}px`, title: isOp ? run.name[item.node] : item.path.trim() },
       element("i", { class: "mark", style: isOp ? `background:var(--${name})` : null }),
-      element("span", { class: "label" }, element("bdi", { dir: "ltr" }, item.label)),
+      element("span", { class: item.label.length > SHORT_LABEL ? "label long" : "label" }, element("bdi", { dir: "ltr" }, item.label)),
       op && !item.label.endsWith(op) && element("span", { class: "hint" }, shortened(op, 24)),
     );
   });
