@@ -69,7 +69,7 @@ def size(prediction: Prediction) -> str:
 
 def target(devices: Iterable[str]) -> str:
     """Devices that are numbered, as gpu:0 and gpu:1, are counted, with those that they stand for."""
-    alike = defaultdict(list)
+    alike = defaultdict[str, list[str]](list)
     for name in devices:
         stem, _, number = name.rpartition(":")
         device = devices[name] if isinstance(devices, Mapping) else None
