@@ -242,7 +242,9 @@ def _checked(options: LoadOptions) -> dict[str, Any]:
 
         is_rank = str(lora).strip().lstrip("-").isdecimal()
         stated = {"lora": int(str(lora))} if is_rank else adapter_options(fspath(lora))
-        given = options_stated(stated) | given | {"lora": stated["lora"]}
+        given = options_stated(stated) | given | {"lora": stated["lora"], "as_peft": not is_rank or None}
+    elif lora is not None:
+        given["as_peft"] = None
     for key in given.keys() & {"feeds", "fetches", "tags", "lora_targets", "freeze", "trainable"}:
         given[key] = (given[key],) if isinstance(given[key], str) else tuple(given[key])
     for key in given.keys() & {"dims", "trips"}:

@@ -34,6 +34,8 @@ class Recipe(NamedTuple):
     lora: int = 0
     lora_targets: tuple[str, ...] = ()
     lora_dropout: float = 0
+    as_peft: bool = False
+    """Whether the adapters are a PEFT folder's, and so have its types and its way with names."""
     freeze: tuple[str, ...] = ()
     trainable: tuple[str, ...] = ()
     master_weights: bool = False

@@ -69,6 +69,7 @@ class Bindings:
     lora: int | None = None
     lora_targets: Sequence[str] = ()
     lora_dropout: float | None = None
+    as_peft: bool | None = None
     freeze: Sequence[str] = ()
     trainable: Sequence[str] = ()
     master_weights: bool | None = None

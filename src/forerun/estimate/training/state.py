@@ -51,6 +51,10 @@ class State:
         )
         return Copies(shards, ranks // shards, stride)
 
+    @property
+    def has_replicas(self) -> bool:
+        return self._copies[False].replicas > 1
+
     def shards(self, parameter: Parameter) -> int:
         return self._copies[parameter.is_expert].shards
 
@@ -70,9 +74,10 @@ class State:
         return 4 * parameter.elements if has_master and parameter.weight_bytes < 4 * parameter.elements else 0
 
     def reduced_bytes(self, parameters: Sequence[Parameter]) -> int:
-        """Of the shards of their gradients. FSDP keeps those in the type of the master weights."""
+        """Of the shards of their gradients. FSDP keeps those in the type in which it stores the weights."""
         sizes = (
-            max(self.gradient_bytes(each), self._master_bytes(each) * self._casts) for each in parameters
+            (self._master_bytes(each) or each.weight_bytes) if self._casts else self.gradient_bytes(each)
+            for each in parameters
         )
         return sum(self._share(each, size) for each, size in zip(parameters, sizes, strict=True))
 
@@ -97,7 +102,7 @@ class State:
             sizes["buffer"] += (
                 sum({each.weight_bytes for each in self.trained if not each.is_expert}) * self.accumulates
             )
-        elif not recipe.zero and self._copies[False].replicas > 1:  # DDP copies gradients into its buckets
+        elif not recipe.zero and self.has_replicas:  # DDP copies gradients into its buckets
             sizes["buffer"] += whole
         return sizes
 

@@ -95,7 +95,11 @@ class _Stage:
         self._whole: dict[int, list[Port]] = {}
         """By unit: its weights, while they are gathered."""
         self._gathering: dict[int, list[Port]] = {}
+        self._received: list[Port] = []
+        """The forward pass keeps the buffer of a gather until it has copied out the next."""
         self._reducing: list[Port] = []
+        self._summing: list[Port] = []
+        """Shards that go to other replicas, which are kept until the backward pass ends."""
         self._unreduced: list[Port] = []
         # As FSDP's root module does, the first unit owns the weights of the last, and any that layers share.
         self._owned = defaultdict[int, list[Parameter]](list)
@@ -122,7 +126,7 @@ class _Stage:
         if name in self._names:
             name = f"{name} #{len(self._names)}"
         self._names.add(name)
-        roles = (role,) * bool(role)
+        roles = (role,) * bool(role) * len(outputs)
         queue = self.index, stream
         return self._tasks.add(
             name, op_type, work, queue, inputs, outputs, phase=phase, roles=roles, repeats=self._times
@@ -192,27 +196,24 @@ class _Stage:
             (self._unreduced if state.reduces_each else self._gradients).append(gradients)
         if state.reduces_each:
             self._reduce_layer(name, span.start, is_first=not batch)
+            if not span.start:  # the backward pass does not return before its gradients are reduced
+                self._wait_for_traffic(f"{name} (end)")
         elif batch == len(self._repeats) - 1 and self._stream:
             for bucket in self._buckets.pop(span.start, ()):
                 self._send(name, state.reductions(bucket))
         return node
 
-    def _send(
-        self, name: str, works: Iterable[Collective], inputs: Sequence[Port] = (), fills: bool = False
-    ) -> list[Port]:
+    def _send(self, name: str, works: Iterable[Collective], inputs: Sequence[Port] = ()) -> list[Port]:
         """They start once the device has come this far, each after the one before."""
-        waits, results = self._tasks.after((self.index, "")), []
+        waits, results = [*inputs, *self._tasks.after((self.index, ""))], []
         for work in works:
             # Between the copies of a sharded model, traffic has other ports, and holds up no gather.
             stream = self._stream and (
                 "replicas" if work.kind == "all_reduce" and self._plan.recipe.zero else NETWORK
             )
             label = f"{name} ({work.kind.replace('_', '-')})"
-            node = self.add(
-                label, work.kind, work, [*inputs, *waits], [work.bytes * fills], stream, role="buffer"
-            )
-            waits = [Port(node, CONTROL)]
-            results.append(Port(node, 0))
+            waits = [Port(self.add(label, work.kind, work, waits, (), stream), CONTROL)]
+            results += waits
         return results
 
     def _gather_updated_weights(self) -> None:
@@ -233,21 +234,29 @@ class _Stage:
         """What a unit's pass waits for and holds. The gather for the following one starts beside it."""
         if not self.state.gathers_each:
             return self._gathering.pop(unit, [])
+        is_forward = following > unit
         if unit not in self._whole and self._owned[unit]:
             size, name = sum(each.weight_bytes for each in self._owned[unit]), self._all_units[unit].name
-            gathered = self._gathering.pop(unit, None) or self._gather(unit)
-            node = self.add(
-                f"weights/{name} (copy)", "copy", Copy(moved_bytes=2 * size), gathered, [size], role="buffer"
-            )
-            self._whole[unit] = [Port(node, 0)]
+            inputs = [*(self._gathering.pop(unit, None) or self._gather(unit, is_forward)), *self._received]
+            sizes = size, sum(work.bytes for work in self.state.gathers(self._owned[unit])) * is_forward
+            work = Copy(moved_bytes=2 * size)
+            node = self.add(f"weights/{name} (copy)", "copy", work, inputs, sizes, role="buffer")
+            self._whole[unit], self._received = [Port(node, 0)], [Port(node, 1)] * is_forward
         if following not in self._whole and following in self.units and self._stream:
-            self._gathering[following] = self._gather(following)
+            self._gathering[following] = self._gather(following, is_forward)
+        if is_forward and following not in self.units:
+            received, self._received = self._received, []
+            return [*self._whole.get(unit, []), *received]
         return self._whole.get(unit, [])
 
-    def _gather(self, unit: int) -> list[Port]:
-        return self._send(
-            f"weights/{self._all_units[unit].name}", self.state.gathers(self._owned[unit]), fills=True
-        )
+    def _gather(self, unit: int, is_forward: bool) -> list[Port]:
+        """The forward pass takes its buffer on coming to the unit, and the backward pass a unit ahead."""
+        name, works = f"weights/{self._all_units[unit].name}", list(self.state.gathers(self._owned[unit]))
+        if is_forward or not works:
+            return self._send(name, works)
+        size = sum(work.bytes for work in works)
+        buffer = Port(self.add(f"{name} (buffer)", "hold", _INSTANT, (), [size], role="buffer"), 0)
+        return [buffer, *self._send(name, works, [buffer])]
 
     def _reduce_layer(self, name: str, unit: int, is_first: bool) -> None:
         """Its gradients are copied into one buffer, which is kept until the next layer's are."""
@@ -261,11 +270,12 @@ class _Stage:
         buffer = Port(
             self.add(f"{name} (copy)", "copy", work, fresh, [size], phase="backward", role="buffer"), 0
         )
-        if is_first:
-            node = self.add(
-                f"{name} (shards)", "hold", _INSTANT, (), [state.reduced_bytes(trained)], role="gradient"
-            )
-            self._gradients.append(Port(node, 0))
+        size = state.reduced_bytes(trained)
+        shards = Port(self.add(f"{name} (shards)", "hold", _INSTANT, (), [size], role="gradient"), 0)
+        if is_first:  # later ones are added to them
+            self._gradients.append(shards)
+        elif state.has_replicas:
+            self._summing.append(shards)
         self._reducing = [buffer, *self._send(name, state.reductions(trained), [buffer])[:1]]
 
     def finish(self) -> None:
@@ -274,8 +284,12 @@ class _Stage:
         for unit in () if self.state.reduces_each else sorted(self._buckets, reverse=True):
             for bucket in self._buckets[unit]:
                 self._send("gradients", self.state.reductions(bucket))
+        self._wait_for_traffic("gradients (wait)")
+
+    def _wait_for_traffic(self, name: str) -> None:
         waits = [port for stream in (NETWORK, "replicas") for port in self._tasks.after((self.index, stream))]
-        self.add("gradients (wait)", "hold", _INSTANT, [*self._reducing, *waits])
+        self.add(name, "hold", _INSTANT, list(dict.fromkeys([*self._reducing, *self._summing, *waits])))
+        self._reducing, self._summing = [], []
 
     def update(self, waits: Sequence[Port]) -> None:
         self.add("update", "update", Given(self.state.update_ns), [*self._gradients, *waits], phase="update")

@@ -64,7 +64,7 @@ def adapter_options(source: str | Path) -> dict[str, Any]:
     if named is None:
         raise InputError(f'{path} has no "target_modules"; give --lora {adapter.r} and --lora-targets')
     targets = named if isinstance(named, list) else [] if named == "all-linear" else [f"re:(?:{named})$"]
-    if layers is not None and not isinstance(named, str):
+    if layers not in (None, []) and not isinstance(named, str):
         targets = [
             f"{layer}.*{target}"
             for layer in ([layers] if isinstance(layers, int) else layers)

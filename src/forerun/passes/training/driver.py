@@ -10,7 +10,13 @@ from forerun.graph.workload import Bindings, Workload
 from forerun.passes.engines import engine_of, fuses_as_a_step
 from forerun.passes.fusing import FusionRules, fuse
 from forerun.passes.training.choices import is_laid_out, recipe_of
-from forerun.passes.training.kernels import fuse_loss, leave_unfused, multiply_in_float8, store_scores
+from forerun.passes.training.kernels import (
+    doubt_flash,
+    fuse_loss,
+    leave_unfused,
+    multiply_in_float8,
+    store_scores,
+)
 from forerun.passes.training.merging import merge_siblings
 from forerun.passes.training.optimizer import accumulate_gradients, add_optimizer_step
 from forerun.passes.training.recomputing import recompute, recompute_light_ops
@@ -68,6 +74,8 @@ def how_it_runs(workload: Workload, micro_batches: int = 1) -> Iterator[Pass]:
         yield partial(share_context, layout=layout, in_a_ring=is_megatron)
     if recipe.attention == "unfused":
         yield store_scores
+    elif bindings.attention or is_megatron:
+        yield doubt_flash
     if is_megatron:
         yield merge_siblings
     if accumulates(recipe, layout, micro_batches):

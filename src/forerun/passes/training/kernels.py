@@ -24,7 +24,7 @@ from forerun.graph.workload import Workload
 from forerun.passes import module_names
 from forerun.passes.converting import retyped
 from forerun.passes.editor import Editor
-from forerun.passes.training.structure import Kind, Step, given, prune, step_edited
+from forerun.passes.training.structure import Kind, Step, given, kind_of, prune, step_edited
 from forerun.passes.training.tuning import ADAPTER
 
 _CHUNKS = 8  # torchtune's default
@@ -115,6 +115,22 @@ def attention_pairs(step: Step) -> Iterator[tuple[int, int | None]]:
         t.node: node for node in nodes if step.phase[node] == "backward" for t in step.inputs[node] if t.port
     }
     return ((node, later.get(node)) for node in nodes if not step.phase[node])
+
+
+def doubt_flash(workload: Workload) -> Workload:
+    """Fused attention was asked for, or is the engine's own."""
+    if any(kind_of(op) == "attention" for op in workload.graph.ops) or not spelled_out_heads(workload):
+        return workload
+    return workload.with_warnings(
+        f"{workload.name} spells its attention out here, so its scores are stored; "
+        "a fused kernel would need less memory and time"
+    )
+
+
+def spelled_out_heads(workload: Workload) -> set[int]:
+    """How many heads each attention has that is not one kernel."""
+    scores = (op.outputs[0] for op in workload.graph.ops if op.type.endswith("softmax"))
+    return {spec.dims[1] for spec in scores if len(spec.dims) == 4}
 
 
 def store_scores(workload: Workload) -> Workload:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from forerun.errors import InputError
 from forerun.graph.graph import CONTROL, Port
@@ -41,17 +42,19 @@ def recompute(workload: Workload, recipe: Recipe) -> Workload:
             "put them in a ModuleList or a Sequential"
         )
     policies = tuple(zip(blocks, policies_of(recipe, len(blocks)), strict=True))
-    return prune(step_edited(prune(workload), _recompute, policies, recipe.style == "megatron"))
+    arguments = policies, recipe.style == "megatron", not recipe.fuses
+    return prune(step_edited(prune(workload), _recompute, *arguments))
 
 
-def _recompute(editor: Editor[Kind], policies: Sequence[tuple[str, str]], as_megatron: bool) -> None:
-    step, forward, backward = (
-        Step(editor),
-        defaultdict[str, list[int]](list),
-        defaultdict[str, list[int]](list),
-    )
+def _recompute(
+    editor: Editor[Kind], policies: Sequence[tuple[str, str]], as_megatron: bool, is_eager: bool
+) -> None:
+    step = Step(editor)
+    forward, backward, holds = (defaultdict[str, list[int]](list) for _ in range(3))
     for node in editor.nodes:
-        if step.kind[node] not in ("hold", "update", "stored") and node not in step.weight_of:
+        if step.kind[node] == "hold":
+            holds[editor.label(node, "group")].append(node)
+        elif step.kind[node] not in ("update", "stored") and node not in step.weight_of:
             (backward if step.phase[node] else forward)[editor.label(node, "group")].append(node)
     for block, policy in policies:
         if policy == "none" or not backward[block]:
@@ -73,7 +76,27 @@ def _recompute(editor: Editor[Kind], policies: Sequence[tuple[str, str]], as_meg
                 if runs_on and wanted.isdisjoint(editor.outputs(node)):
                     name, op = f"{editor.names[copy]} (dropped)", editor.op(holding, [copy])
                     editor.insert(name, op, [Port(copy, 0)], [], like=copy)
-        again.serve(backward[block])
+        again.serve([*backward[block], *(node for node in holds[block] if node > start)])
+        if is_eager:
+            _keep_checkpoint(step, block, forward[block], set(nodes), again.copied, backward[block][-1])
+
+
+def _keep_checkpoint(
+    step: Step, block: str, nodes: Sequence[int], redone: Collection[int], copied: Collection[int], end: int
+) -> None:
+    """torch holds a layer's input until its backward pass ends, and any saved product that it never reached."""
+    inside, last = set(nodes), max(copied, default=0)
+    inputs = (tensor for node in nodes for tensor in step.inputs[node] if tensor.node not in inside)
+    kept = [tensor for tensor in inputs if tensor.node not in step.weight_of][:1]
+    kept += [Port(n, 0) for n in nodes if n > last and n not in redone and step.kind[n] != "collective"]
+    for number, tensor in enumerate(kept):
+        op = step.editor.op(_keeping, [tensor.node], tensor.port)
+        step.editor.insert(f"{block} (checkpoint {number})", op, [tensor], [], like=end)
+
+
+def _keeping(ops: Sequence[Op], port: int) -> Op:
+    """Unlike a hold, it is never pruned."""
+    return replace(holding(ops), type="keep", inputs=(ops[0].outputs[port],))
 
 
 def _attention_core(step: Step, nodes: Sequence[int]) -> list[int]:
@@ -104,6 +127,10 @@ class _Again:
         self._allowed = set(allowed)
         self._copies: dict[int, int] = {}
 
+    @property
+    def copied(self) -> Collection[int]:
+        return self._copies.keys()
+
     def make(self, wanted: int, before: int) -> int:
         """With all that it needs and that may be recomputed, in their first order."""
         editor, missing, to_visit = self._editor, set[int](), [wanted]
@@ -117,7 +144,7 @@ class _Again:
                 for other in editor.waits_for(node)
                 if other in self._copies
             ]
-            name = f"{editor.names[node]} (again)"
+            name = f"{editor.names[node]} ({'again' if self._phase == 'recompute' else 'redone'})"
             self._copies[node] = editor.insert(
                 name,
                 editor.op(_same, [node]),

@@ -19,7 +19,7 @@ from forerun.graph.work import Attention, Collective, Fused, MatrixProduct, Weig
 from forerun.graph.workload import Workload
 from forerun.passes.editor import Editor
 from forerun.passes.splits import Split, Splits, Trait, check_heads, divided, on_shares, share
-from forerun.passes.training.kernels import attention_pairs
+from forerun.passes.training.kernels import attention_pairs, spelled_out_heads
 from forerun.passes.training.structure import Kind, Linear, Step, given, kind_of, step_edited
 from forerun.passes.training.tuning import ADAPTER
 
@@ -35,6 +35,11 @@ def experts_in(workload: Workload) -> int:
 
 def shard_tensors(workload: Workload, layout: Layout, by_sequence: bool) -> Workload:
     check_heads(workload, layout.tp)
+    if (heads := gcd(*spelled_out_heads(workload))) % layout.tp:
+        size = nearest((size for size in range(1, heads + 1) if not heads % size), layout.tp)
+        raise InputError(
+            f"--tp {layout.tp} does not divide the {heads} attention heads of {workload.name}; try --tp {size}"
+        )
     experts, ranks = experts_in(workload), layout.expert_ranks
     if layout.ep > 1 and not experts:
         raise InputError(f"--ep needs routed experts, and {workload.name} has none; leave it out")

@@ -194,10 +194,19 @@ def _prune(editor: Editor[Kind]) -> None:
         if node in needed and kind != "hold":
             needed.update(tensor.node for tensor in step.inputs[node])
             needed.update(other for other in editor.waits_for(node) if step.kind[other] != "hold")
+    saved, given_up = set[Port](), set[Port]()
+    for node in range(step.backward_start, len(step.kind)):
+        if step.phase[node] == "backward" and step.kind[node] != "hold":
+            (saved if node in needed else given_up).update(map(step.viewed, step.inputs[node]))
+    saved -= given_up
     for node in step.nodes_of("hold"):
-        # What the backward pass reads of the forward pass is freed when its last reader ends.
+        # Of the forward pass, the backward pass holds only what it reads as it did.
         first = step.backward_start if node > step.backward_start else 0
-        edges = tuple(at for at, t in enumerate(step.inputs[node]) if t.node in needed and t.node >= first)
+        edges = tuple(
+            at
+            for at, tensor in enumerate(step.inputs[node])
+            if tensor.node in needed and (tensor.node >= first or step.viewed(tensor) in saved)
+        )
         if not edges:
             needed.discard(node)
         elif len(edges) < len(step.inputs[node]):
