@@ -86,8 +86,7 @@ class _Fuser:
     def run(self) -> None:
         editor = self._editor
         for node in editor.nodes_with("hold"):  # an engine frees what eager Python would still name
-            is_idle = not any(editor.inputs(source.node) for source in editor.inputs(node))
-            if not is_idle and editor.label(node, "phase") != "recompute":
+            if any(editor.inputs(source.node) for source in editor.inputs(node)):  # else its weights are idle
                 editor.remove(node)
                 self._dropped.add(node)
         for node in editor.nodes:

@@ -69,29 +69,41 @@ def _recompute(
             nodes = _all_but_the_dearest(step, nodes)
         again = _Again(step, "recompute", nodes)
         wanted = {tensor for node in backward[block] for tensor in step.inputs[node]}
-        for node in nodes:  # torch stops once it has what was saved; Megatron runs the whole layer
-            runs_on = as_megatron and policy == "full" and step.kind[node] in HEAVY
-            if runs_on or not wanted.isdisjoint(editor.outputs(node)):
-                copy = again.make(node, start)
-                if runs_on and wanted.isdisjoint(editor.outputs(node)):
-                    name, op = f"{editor.names[copy]} (dropped)", editor.op(holding, [copy])
-                    editor.insert(name, op, [Port(copy, 0)], [], like=copy)
+        for node in (node for node in nodes if not wanted.isdisjoint(editor.outputs(node))):
+            again.make(node, start)
+        last = max(again.copied, default=0)
+        if is_eager:  # torch runs all that comes before the last saved tensor, and stops there
+            readers = [*forward[block], *(node for node in holds[block] if node < step.backward_start)]
+            later = {tensor for node in readers if node > last for tensor in step.inputs[node]}
+            pending = [t for node in nodes if node <= last for t in editor.outputs(node) if t in later]
+            pending = [again.tensor(each, start) for each in pending]
+            saved = [Port(node, 0) for node in sorted(set(forward[block]).difference(nodes))]
+            _keep(step, f"{block} (stop)", [*pending, *(t for t in saved if t.node <= last)], before=start)
+            unreached = [*_input_of(step, forward[block]), *(t for t in saved if t.node > last)]
+            _keep(step, f"{block} (checkpoint)", unreached, after=backward[block][-1])
+        elif as_megatron and policy == "full":  # it runs the whole layer
+            for node in (node for node in nodes if node > last and step.kind[node] in HEAVY):
+                _keep(
+                    step,
+                    f"{editor.names[node]} (dropped)",
+                    [again.tensor(Port(node, 0), start)],
+                    before=start,
+                )
         again.serve([*backward[block], *(node for node in holds[block] if node > start)])
-        if is_eager:
-            _keep_checkpoint(step, block, forward[block], set(nodes), again.copied, backward[block][-1])
 
 
-def _keep_checkpoint(
-    step: Step, block: str, nodes: Sequence[int], redone: Collection[int], copied: Collection[int], end: int
-) -> None:
-    """torch holds a layer's input until its backward pass ends, and any saved product that it never reached."""
-    inside, last = set(nodes), max(copied, default=0)
-    inputs = (tensor for node in nodes for tensor in step.inputs[node] if tensor.node not in inside)
-    kept = [tensor for tensor in inputs if tensor.node not in step.weight_of][:1]
-    kept += [Port(n, 0) for n in nodes if n > last and n not in redone and step.kind[n] != "collective"]
-    for number, tensor in enumerate(kept):
+def _input_of(step: Step, nodes: Sequence[int]) -> list[Port]:
+    inside = set(nodes)
+    read = (tensor for node in nodes for tensor in step.inputs[node] if tensor.node not in inside)
+    return [tensor for tensor in read if tensor.node not in step.weight_of][:1]
+
+
+def _keep(step: Step, name: str, tensors: Sequence[Port], **where: int) -> None:
+    """They are made, and stay in memory up to that place."""
+    (like,) = where.values()
+    for number, tensor in enumerate(tensors):
         op = step.editor.op(_keeping, [tensor.node], tensor.port)
-        step.editor.insert(f"{block} (checkpoint {number})", op, [tensor], [], like=end)
+        step.editor.insert(f"{name} {number}", op, [tensor], [], like=like, phase="recompute", **where)
 
 
 def _keeping(ops: Sequence[Op], port: int) -> Op:
@@ -156,6 +168,9 @@ class _Again:
                 group=editor.label(before, "group"),
             )
         return self._copies[wanted]
+
+    def tensor(self, wanted: Port, before: int) -> Port:
+        return Port(self.make(wanted.node, before), wanted.port)
 
     def _copy_of(self, tensor: Port) -> Port:
         return Port(self._copies.get(tensor.node, tensor.node), tensor.port)

@@ -38,7 +38,8 @@ def shard_tensors(workload: Workload, layout: Layout, by_sequence: bool) -> Work
     if (heads := gcd(*spelled_out_heads(workload))) % layout.tp:
         size = nearest((size for size in range(1, heads + 1) if not heads % size), layout.tp)
         raise InputError(
-            f"--tp {layout.tp} does not divide the {heads} attention heads of {workload.name}; try --tp {size}"
+            f"--tp {layout.tp} does not divide the {heads} attention heads of {workload.name}; "
+            f"try --tp {size}"
         )
     experts, ranks = experts_in(workload), layout.expert_ranks
     if layout.ep > 1 and not experts:

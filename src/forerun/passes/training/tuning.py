@@ -132,9 +132,7 @@ def _adapt(
     if step.nodes_of("experts"):
         editor.notes.append("routed experts get no adapters")
     if form.is_wide:
-        editor.notes.append(
-            "the adapters are in float32, as PEFT keeps them; --lora RANK uses the model's type"
-        )
+        editor.notes.append("the adapters are in float32, as in PEFT; --lora RANK uses the model's type")
     adapters = _Adapters(step, form)
     for linear in chosen:
         adapters.add_beside(linear)
