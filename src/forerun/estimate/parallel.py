@@ -13,7 +13,7 @@ from forerun.graph.work import Attention, pieces
 from forerun.graph.workload import Workload
 from forerun.hardware.cluster import MAX_DEVICES, Cluster
 from forerun.hardware.network import Fleet, LargeCluster, Representatives
-from forerun.passes.driver import bind, run_passes
+from forerun.passes.driver import bind, is_as_written, run_passes
 from forerun.passes.training.choices import is_laid_out
 from forerun.passes.training.structure import is_block
 
@@ -51,6 +51,7 @@ def one_rank(workload: Workload) -> Workload:
     mesh, bindings = workload.bindings.mesh, workload.bindings
     assert mesh and workload.model
     if mesh.dp > 1 and (batch := bindings.dims.get("batch", 1)) > 1:
+        refuse_if_rewritten(workload)
         own = bind(workload.model, replace(bindings, dims={**bindings.dims, "batch": -(-batch // mesh.dp)}))
         workload = replace(own, bindings=bindings)
     return run_passes(workload, [partial(shard, mesh=mesh)])
@@ -69,6 +70,14 @@ def as_trained(workload: Workload) -> Workload:
             own = bind(workload.model, replace(bindings, dims=dims))
             workload = replace(own, bindings=bindings, warnings=workload.warnings)
     return run_passes(workload, how_it_runs(workload, count))
+
+
+def refuse_if_rewritten(workload: Workload) -> None:
+    if not workload.model or not is_as_written(workload):
+        raise InputError(
+            f"this layout binds {workload.name} again at one device's share of the batch, which would lose "
+            "the changes made to its graph; predict the changed graph at that size, without the layout"
+        )
 
 
 def global_batch(workload: Workload) -> int:

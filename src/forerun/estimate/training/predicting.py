@@ -8,6 +8,8 @@ import numpy as np
 
 from forerun.costs.gpu.training import TrainingCosts
 from forerun.costs.prices import price_graph
+from forerun.estimate.options import refuse_layout
+from forerun.estimate.parallel import refuse_if_rewritten
 from forerun.estimate.priced import Priced
 from forerun.estimate.pricing import Pricing
 from forerun.estimate.training.answer import training_answer
@@ -77,8 +79,12 @@ def predict_training(
     """`op_by_op` predicts a step that has no layout."""
     bindings, bound_ns = workload.bindings, None
     if is_laid_out(bindings):
+        if workload.graph.is_placed:
+            refuse_layout(workload, "the graph's nodes are placed already")
         fleet = Fleet.of(cluster)
         plan = plan_of(workload, fleet)
+        if plan.micro_batches * plan.layout.dp * plan.layout.cp > 1:
+            refuse_if_rewritten(workload)
         predict = partial(_laid_out, fleet=fleet, pricing=pricing, plan=plan)
     else:
         plan, predict = Plan(recipe_of(bindings), Layout(), 1), partial(op_by_op)

@@ -61,6 +61,8 @@ def how_it_runs(workload: Workload, micro_batches: int = 1) -> Iterator[Pass]:
     is_megatron = recipe.style == "megatron"
     if is_laid_out(bindings):
         yield from (in_blocks, prune)
+    elif bindings.recompute:  # a search reads each layer, also of the step that recomputes nothing
+        yield in_blocks
     is_fused = fuses_as_a_step(workload, engine_of(workload))
     if (is_fused and recipe.loss == "plain") or (recipe.fused_norms and not recipe.fuses):
         yield partial(leave_unfused, recipe=recipe)

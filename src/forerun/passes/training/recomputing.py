@@ -69,18 +69,20 @@ def _recompute(
             nodes = _all_but_the_dearest(step, nodes)
         again = _Again(step, "recompute", nodes)
         wanted = {tensor for node in backward[block] for tensor in step.inputs[node]}
-        for node in (node for node in nodes if not wanted.isdisjoint(editor.outputs(node))):
+        needed = [node for node in nodes if not wanted.isdisjoint(editor.outputs(node))]
+        last = max(needed, default=0)
+        if is_eager:  # its checkpoint holds all that the policy saves, even what nothing will read
+            saved = [Port(node, 0) for node in sorted(set(forward[block]).difference(nodes))]
+            _keep(step, f"{block} (start)", [tensor for tensor in saved if tensor.node <= last], before=start)
+            unreached = [*_input_of(step, forward[block]), *(t for t in saved if t.node > last)]
+            _keep(step, f"{block} (checkpoint)", unreached, after=backward[block][-1])
+        for node in needed:
             again.make(node, start)
-        last = max(again.copied, default=0)
         if is_eager:  # torch runs all that comes before the last saved tensor, and stops there
             readers = [*forward[block], *(node for node in holds[block] if node < step.backward_start)]
             later = {tensor for node in readers if node > last for tensor in step.inputs[node]}
             pending = [t for node in nodes if node <= last for t in editor.outputs(node) if t in later]
-            pending = [again.tensor(each, start) for each in pending]
-            saved = [Port(node, 0) for node in sorted(set(forward[block]).difference(nodes))]
-            _keep(step, f"{block} (stop)", [*pending, *(t for t in saved if t.node <= last)], before=start)
-            unreached = [*_input_of(step, forward[block]), *(t for t in saved if t.node > last)]
-            _keep(step, f"{block} (checkpoint)", unreached, after=backward[block][-1])
+            _keep(step, f"{block} (stop)", [again.tensor(each, start) for each in pending], before=start)
         elif as_megatron and policy == "full":  # it runs the whole layer
             for node in (node for node in nodes if node > last and step.kind[node] in HEAVY):
                 _keep(
@@ -138,10 +140,6 @@ class _Again:
         self._step, self._editor, self._phase = step, step.editor, phase
         self._allowed = set(allowed)
         self._copies: dict[int, int] = {}
-
-    @property
-    def copied(self) -> Collection[int]:
-        return self._copies.keys()
 
     def make(self, wanted: int, before: int) -> int:
         """With all that it needs and that may be recomputed, in their first order."""
