@@ -28,6 +28,8 @@ nav:
       - guides/fit.md
       - guides/which-gpu.md
       - guides/serve.md
+      - guides/fine-tune.md
+      - guides/train-at-scale.md
       - guides/ci.md
       - guides/split.md
       - guides/measure.md
@@ -46,6 +48,7 @@ nav:
       - how-it-works/simulator.md
       - how-it-works/parallel.md
       - how-it-works/serving.md
+      - how-it-works/training.md
       - how-it-works/search.md
       - architecture.md
   - accuracy.md
