@@ -25,7 +25,9 @@ HELD = 0.9
 # Without evidence, a factor is 1. These hosts' times are assumed, since no run waits for them.
 PRIORS = {"contention": 0.3, "step_ns": 1e7, "host_ns.eager": 2e4, "host_ns.compiled": 1e4}
 PRIORS |= {"host_ns.megatron": 5e4, "host_ns.megatron-lm": 5e4, "host_ns.collective": 1e5, "pass_ns": 3e5}
-PULL = 0.015
+PULL = 0.02
+MOST_EXTRAPOLATED = 0.03
+"""A row whose time moves by more than this under other constants is simulated again with them."""
 
 
 def chain(outcome, of_given):
@@ -63,6 +65,16 @@ def terms(prediction):
 
     live_gib = prediction.training.memory.activation_bytes / training.GIB
     return {"terms": chain(outcome_of(prediction), of_given), "live_gib": live_gib}
+
+
+def with_terms(row, folder):
+    prediction = training.predict(row, folder)
+    return training.figures(row, prediction) | terms(prediction)
+
+
+def with_own_constants(row, folder):
+    training_constants().update(row["constants"])
+    return training.plain(row, folder)
 
 
 def family(row):
@@ -106,16 +118,19 @@ class Fit:
 
         return least_squares(residuals, self._start).x
 
-    def left_out(self, group):
+    def left_out(self, group, folder=None):
         """Each row's figures, from constants that were fitted without its group."""
-        groups, found = np.array([group(row) for row in self.rows]), dict(self.found)
+        groups, found, again = np.array([group(row) for row in self.rows]), dict(self.found), []
         for name in dict.fromkeys(groups):
-            times = self.times(self.constants(groups != name))
+            times = self.times(logarithms := self.constants(groups != name))
+            constants = dict(zip(self.shipped, np.exp(logarithms).tolist(), strict=True))
             for index in np.flatnonzero(groups == name):
                 own = found[self.rows[index]["id"]]
                 scale = float(times[index]) / own["step_s"]
                 found[own["id"]] = own | {key: own[key] * scale for key in ("step_s", "low", "high")}
-        return found
+                if folder and abs(scale - 1) > MOST_EXTRAPOLATED:
+                    again.append(self.rows[index] | {"constants": constants})
+        return found | {each["id"]: each for each in training.predictions(again, folder, with_own_constants)}
 
     def spread(self, found):
         """The half-width, as a logarithm, that holds nine in ten of these errors."""
@@ -134,9 +149,9 @@ def slack(rows, found):
 
 
 def main(rows, folder, *, writes, as_json, found=None):
-    found = found or {each["id"]: each for each in training.predictions(rows, folder, terms)}
+    found = found or {each["id"]: each for each in training.predictions(rows, folder, with_terms)}
     fit = Fit(rows, found)
-    by_model = fit.left_out(family)
+    by_model = fit.left_out(family, None if writes else folder)
     if writes:
         fitted = dict(zip(fit.shipped, np.exp(fit.constants(np.ones(len(fit.rows), bool))), strict=True))
         moved = max(abs(math.log(value / fit.shipped[name])) for name, value in fitted.items())
@@ -155,8 +170,8 @@ def main(rows, folder, *, writes, as_json, found=None):
         for each in by_model.values():
             print(json.dumps({key: value for key, value in each.items() if key != "terms"}))
         return 0
-    aside = fit.left_out(is_set_aside)
+    aside = fit.left_out(is_set_aside, folder)
     training.report("A third of the models, set aside", list(filter(is_set_aside, rows)), aside, folder)
     met = training.report("Each model left out", rows, by_model, folder)
-    training.report("Each source left out", rows, fit.left_out(lambda row: row["source"]), folder)
+    training.report("Each source left out", rows, fit.left_out(lambda row: row["source"], folder), folder)
     return int(not met)

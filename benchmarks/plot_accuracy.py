@@ -2,8 +2,9 @@
 
     python benchmarks/plot_accuracy.py DATA_DIR [--points FOLDER] [--output FILE]
 
-DATA_DIR has a folder for each panel: one-gpu/ and serving/ are as for one_gpu.py and serving.py, and zoo/ is
-as for accuracy.py. The fits take many minutes, so each panel's points are kept in --points. Delete a file
+DATA_DIR has a folder for each panel: one-gpu/, serving/ and training/ are as for the scripts of those names,
+and zoo/ is as for accuracy.py.
+ The fits take many minutes, so each panel's points are kept in --points. Delete a file
 there to work its panel out again.
 """
 
@@ -55,6 +56,21 @@ def serving_points(folder):
             yield "time per token", run.truth[0] / 1e6, tpot_ns / 1e6
 
 
+def training_points(folder):
+    import fit_training
+    import training
+
+    rows = training.read_rows(folder, "runs.csv") + training.read_rows(folder, "layouts.csv")
+    found = {each["id"]: each for each in training.predictions(rows, folder, fit_training.with_terms)}
+    yield from points_in_training(rows, fit_training.Fit(rows, found).left_out(fit_training.family, folder))
+
+
+def points_in_training(rows, found):
+    for row in rows:
+        group = "one server" if int(row["gpus"]) <= int(row["gpus_per_node"]) else "several servers"
+        yield group, 1e3 * float(row["step_s"]), 1e3 * found[row["id"]]["step_s"]
+
+
 def cpu_points(folder):
     from accuracy import onnx_rows
 
@@ -67,6 +83,7 @@ def cpu_points(folder):
 PANELS = (
     Panel("one-gpu", "One GPU, each model left out", one_gpu_points),
     Panel("serving", "Serving, each series left out", serving_points),
+    Panel("training", "Training step, each model left out", training_points),
     Panel("zoo", "Calibrated CPU, no model in the fit", cpu_points),
 )
 

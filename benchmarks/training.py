@@ -9,11 +9,13 @@ A row is predicted from its configuration, devices, layout and software alone. A
 
 import csv
 import json
+import os
 import re
 import sys
 import tempfile
 from collections import defaultdict
-from functools import cache, lru_cache
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from statistics import mean, median
 
@@ -49,8 +51,8 @@ def software(row):
         (index for index, text in enumerate(MONTHS, 1) if f"({text}" in name), 1 if "early" in name else 6
     )
     if "megatron" in name or "nemo" in name:
-        if "nemo" in name or "bridge" in name:  # their recipes for speed reduce gradients in 16 bits
-            return {"engine": "megatron", "gradient_dtype": "bfloat16"}
+        if "nemo" in name or "bridge" in name:
+            return {"engine": "nemo"}
         version = "" if "core" in name else "@3.0" if "-lm" in name and year > 2021 else "@2.4"
         return {"engine": f"megatron{version}"}
     version = max((each for date, each in TORCH_RELEASES.items() if date < (year, month)), default="2.0")
@@ -107,7 +109,7 @@ def has_experts(row, folder):
 
 @lru_cache(maxsize=8)
 def cluster(gpu, count, server, gigabits):
-    """As a user would describe it in a cluster file."""
+    """The text of a cluster file, or else what `--on` would be."""
     lines, like = [], gpu
     if gpu == "h100-96gb-500w":
         # Power goes with the cube of the clock, and the catalogue's H100 may draw 700 W.
@@ -127,14 +129,7 @@ def cluster(gpu, count, server, gigabits):
     ]
     if count > server:
         lines += ["[[tier]]", f"bandwidth = {(gigabits or 400) * USABLE * 1e9 / 8}", 'latency = "16 us"']
-    path = Path(scratch().name, f"{gpu}-{count}-{server}-{gigabits}.toml")
-    path.write_text("\n".join(lines))
-    return path
-
-
-@cache
-def scratch():
-    return tempfile.TemporaryDirectory()
+    return "\n".join(lines)
 
 
 @lru_cache(maxsize=2)
@@ -145,9 +140,12 @@ def loaded(path, length):
 
 def predict(row, folder):
     on = cluster(row["gpu"], int(row["gpus"]), int(row["gpus_per_node"]), number(row, "net_gbit_per_gpu"))
-    return forerun.predict(
-        loaded(folder / row["config"], int(row["seq"])), on, mode="train", **arguments(row, folder)
-    )
+    model = loaded(folder / row["config"], int(row["seq"]))
+    with tempfile.TemporaryDirectory() as scratch:
+        if "\n" in on:
+            (path := Path(scratch, "cluster.toml")).write_text(on)
+            on = path
+        return forerun.predict(model, on, mode="train", **arguments(row, folder))
 
 
 def figures(row, prediction):
@@ -157,13 +155,28 @@ def figures(row, prediction):
     return {"id": row["id"], **times, "peak_gib": peak / GIB, "fits": prediction.fits}
 
 
-def predictions(rows, folder, more=lambda prediction: {}):
-    for row in sorted(rows, key=lambda row: row["config"]):
+def predictions(rows, folder, work=None):
+    """Each model's rows are predicted in one process, by `work(row, folder)`."""
+    by_model = defaultdict(list)
+    for row in rows:
+        by_model[row["config"]].append(row)
+    with ProcessPoolExecutor(min(os.cpu_count(), 4)) as pool:
+        for results in pool.map(partial(predict_all, folder=folder, work=work or plain), by_model.values()):
+            yield from results
+
+
+def plain(row, folder):
+    return figures(row, predict(row, folder))
+
+
+def predict_all(rows, folder, work):
+    results = []
+    for row in rows:
         try:
-            prediction = predict(row, folder)
-            yield figures(row, prediction) | more(prediction)
+            results.append(work(row, folder))
         except forerun.InputError as error:
-            yield {"id": row["id"], "step_s": None, "peak_gib": None, "error": str(error)}
+            results.append({"id": row["id"], "step_s": None, "peak_gib": None, "error": str(error)})
+    return results
 
 
 def error(row, found, column="step_s"):

@@ -251,8 +251,9 @@ class Binding:
         Option(
             metavar="NAME[@VERSION]",
             help="The runtime that runs the model: eager, compiled, onnxruntime, tensorrt, tensorflow, "
-            "vllm, sglang, tensorrt-llm or serving. A version, as in eager@2.4, selects that "
-            "release's defaults. The default is the usual runtime for the model's format.",
+            "vllm, sglang, tensorrt-llm or serving, and for training also fsdp, megatron or nemo. "
+            "A version, as in eager@2.4, selects that release's defaults. "
+            "The default is the usual runtime for the model's format.",
         ),
     ] = None
     tp: Tp = None
@@ -263,7 +264,12 @@ class Binding:
     ep: Ep = None
     architecture: Architecture = None
     optim: Annotated[
-        str | None, Option(metavar="NAME", help="With --mode train: adamw (default) or sgd.")
+        str | None,
+        Option(
+            metavar="NAME",
+            help="With --mode train: adamw (the default), sgd or lion, each also with -8bit, "
+            "or adamw-32bit or adafactor.",
+        ),
     ] = None
 
     def options(self) -> "LoadOptions":

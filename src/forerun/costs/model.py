@@ -48,6 +48,7 @@ class CostModel(ABC):
     doubts: Sequence[str] = ()
     """Warnings about all of its times."""
     conventions: GrapplerConventions | None = None
+    _host_doubt = 1.7  # hosts and models' own code differ, so a host's time may be off by this factor
     policy: Policy | None = None
     """The default scheduling policy, or None to use the workload's own."""
 

@@ -37,7 +37,8 @@ _SPELLINGS = {
     **dict.fromkeys(("torch", "pytorch"), "eager"),
     **dict.fromkeys(("compile", "torchcompile", "inductor"), "compiled"),
     **dict.fromkeys(("ort", "onnx"), "onnxruntime"),
-    **dict.fromkeys(("megatronlm", "megatroncore", "mcore", "nemo"), "megatron"),
+    **dict.fromkeys(("megatronlm", "megatroncore", "mcore"), "megatron"),
+    "megatronbridge": "nemo",
     **dict.fromkeys(("fsdp2", "torchtitan"), "fsdp"),
     "trt": "tensorrt",
     "tf": "tensorflow",
@@ -101,6 +102,14 @@ def _megatron(version: Version) -> Engine:
         older: dict[str, Any] = {"gradient_dtype": "", "attention": "unfused", "zero": 0, "overlap": ()}
         recipe = recipe._replace(**older, sequence_parallel=False, software="megatron-lm")
     return replace(_compiled(_NEWEST), name="megatron", run_passes=(), recipe=recipe)
+
+
+def _nemo(version: Version) -> Engine:
+    """Megatron-Core as NVIDIA's recipes for speed set it up: all fusions on, and gradients in 16 bits."""
+    megatron = _megatron(_NEWEST)
+    assert megatron.recipe
+    recipe = megatron.recipe._replace(gradient_dtype="", overlap=("dp", "tp"), software="nemo")
+    return replace(megatron, name="nemo", recipe=recipe)
 
 
 def _compiled(version: Version) -> Engine:
@@ -208,6 +217,7 @@ ENGINES: dict[str, Callable[[Version], Engine]] = {
     "tensorflow": _tensorflow,
     "serving": _serving,
     "megatron": _megatron,
+    "nemo": _nemo,
     "fsdp": _fsdp,
     **{name: partial(_server, name) for name in SERVERS},
     UNFUSED: _unfused,

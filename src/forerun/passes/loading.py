@@ -58,7 +58,7 @@ def _refusals(model: Model, bindings: Bindings) -> Iterator[str]:
     recipe = engine_named(bindings.engine or "eager").recipe
     if mode == "train" and not recipe:
         yield (
-            "--mode train needs --engine eager, compiled, fsdp or megatron, "
+            "--mode train needs --engine eager, compiled, fsdp, megatron or nemo, "
             f"since --engine {engine} only infers"
         )
     if mode != "train" and recipe and recipe.style != "torch":

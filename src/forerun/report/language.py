@@ -17,6 +17,7 @@ _ENGINES = {
     "vllm": "vLLM",
     "fsdp": "PyTorch FSDP",
     "megatron": "Megatron",
+    "nemo": "NeMo",
     "sglang": "SGLang",
     "tensorrt-llm": "TensorRT-LLM",
 }

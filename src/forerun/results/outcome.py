@@ -26,8 +26,6 @@ from forerun.units import format_time
 
 BOUNDS: tuple[Bound | None, ...] = (None, "compute", "memory", "launch", "network")
 
-# Hosts and models' own code differ, so the host's time may be off by this factor either way.
-_HOST_DOUBT = 1.7
 _NOTABLE_SLOWDOWN = 1.05
 _DOUBTFUL_WAITING = 0.2
 
@@ -130,7 +128,7 @@ class Outcome:
     @property
     def notes(self) -> list[str]:
         timeline, notable_ns = self.timeline, _NOTABLE_SLOWDOWN * self.without_host.makespan_ns
-        if self._with_host(_HOST_DOUBT).makespan_ns <= notable_ns:
+        if self._with_host(self.model._host_doubt).makespan_ns <= notable_ns:
             return []
         host, kernels = format_time(timeline.host_ns), format_time(self.without_host.makespan_ns)
         waits = timeline.makespan_ns > notable_ns
@@ -189,7 +187,9 @@ class Outcome:
             factor * self._with_host(doubt / factor).makespan_ns / self.timeline.makespan_ns
             if factor
             else 0.0
-            for factor, doubt in zip(factors, (1 / _HOST_DOUBT, _HOST_DOUBT), strict=True)
+            for factor, doubt in zip(
+                factors, (1 / self.model._host_doubt, self.model._host_doubt), strict=True
+            )
         )
         return min(low, 1.0), max(high, 1.0)
 

@@ -9,7 +9,7 @@ from forerun.costs.gpu.model import GpuCosts
 from forerun.costs.model import CostModel, Costs
 from forerun.graph.engine import Engine
 from forerun.graph.op import Op
-from forerun.graph.work import Attention, Collective, Matrix, pieces
+from forerun.graph.work import Attention, Collective, Fused, Matrix, Work, pieces
 from forerun.hardware.architectures import architecture_of
 from forerun.hardware.cluster import Device
 from forerun.hardware.constants import training_constants
@@ -31,6 +31,9 @@ class TrainingCosts(CostModel):
         assert engine.recipe
         self._model, self._recipe, self._server = model, engine.recipe, server
         self._constants, self._software = constants or training_constants(), engine.recipe.software
+        if self._software == "megatron-lm":  # its host was fitted to the runs whose errors give the range
+            self._host_doubt = math.exp(self._constants["spread"])
+        self._host = "megatron" if self._software == "nemo" else self._software
         self.name, self.doubts = model.name, model.doubts
         remarks = model.caveat.split("; ")[1:]
         self.caveat = "; ".join((_CAVEAT, *remarks)) if remarks else _CAVEAT
@@ -46,7 +49,7 @@ class TrainingCosts(CostModel):
         return round(self._constants["pass_ns"])
 
     def host_constant(self, op: Op) -> str:
-        return "host_ns.collective" if isinstance(op.work, Collective) else f"host_ns.{self._software}"
+        return "host_ns.collective" if isinstance(op.work, Collective) else f"host_ns.{self._host}"
 
     def factors_of(self, op: Op, device: Device) -> tuple[str, ...]:
         """The names of the constants by which its time is multiplied."""
@@ -70,16 +73,14 @@ class TrainingCosts(CostModel):
             )
         if main:
             era = _ERAS[bisect(_YEARS, architecture_of(device).year)]
-            kinds = {
-                "products.float8": main.dtype.startswith("float8"),
-                "products.experts": "grouped" in op.type,
-            }
-            return "products", f"products.{era}", *filter(kinds.get, kinds)
+            return "products", "products.float8" if main.dtype.startswith("float8") else f"products.{era}"
         is_update = not op.outputs and op.type != "accumulate"
         return ("update",) if is_update else (f"light.{self._software}",)
 
     def price(self, op: Op, device: Device) -> Costs:
-        costs = self._model.price(op, device)
+        # The kernel tables have float16 slower than bfloat16, from another source. Whole runs do not.
+        is_alike = device.flops.get("bfloat16", 0) == device.flops.get("float16")
+        costs = self._model.price(replace(op, work=_in_bfloat16(op.work)) if is_alike else op, device)
         scale = math.prod(self._constants[name] for name in self.factors_of(op, device))
         times = ("execution_ns", "compute_ns", "memory_ns")
         return replace(costs, **{name: math.ceil(scale * getattr(costs, name)) for name in times})
@@ -101,3 +102,9 @@ class TrainingCosts(CostModel):
         if not is_covered or any(self._model.price(op, device).inaccurate for op, _, _ in kernels):
             spread = max(spread, math.log(own[1]))
         return math.exp(-spread), math.exp(spread)
+
+
+def _in_bfloat16(work: Work) -> Work:
+    if isinstance(work, Fused):
+        return replace(work, parts=tuple(map(_in_bfloat16, work.parts)))
+    return replace(work, dtype="bfloat16") if isinstance(work, Matrix) and work.dtype == "float16" else work
