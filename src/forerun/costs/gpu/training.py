@@ -9,12 +9,15 @@ from forerun.costs.gpu.model import GpuCosts
 from forerun.costs.model import CostModel, Costs
 from forerun.graph.engine import Engine
 from forerun.graph.op import Op
-from forerun.graph.work import Attention, Collective, Fused, Matrix, Work, pieces
+from forerun.graph.work import Attention, Collective, Fused, Matrix, MatrixProduct, Work, pieces
 from forerun.hardware.architectures import architecture_of
 from forerun.hardware.cluster import Device
 from forerun.hardware.constants import training_constants
 from forerun.notes import StandingNote
 
+# Assumed: the host waits for the count of each expert's tokens, and then launches a product for each expert.
+_LAUNCH_PER_EXPERT_NS = 15_000
+_SLOWEST_WITH_EXPERTS = 1.7  # two releases of NeMo differ by this much on Qwen3-30B-A3B
 _HOPPER = 2022
 # Under a lasting load, newer GPUs are held further below their peak by their power limit.
 _YEARS, _ERAS = (_HOPPER, 2024), ("ampere", "hopper", "blackwell")
@@ -81,6 +84,9 @@ class TrainingCosts(CostModel):
         # The kernel tables have float16 slower than bfloat16, from another source. Whole runs do not.
         is_alike = device.flops.get("bfloat16", 0) == device.flops.get("float16")
         costs = self._model.price(replace(op, work=_in_bfloat16(op.work)) if is_alike else op, device)
+        if self._recipe.style == "megatron" and _is_of_experts(op):
+            experts = sum(work.batch for work in pieces(op.work) if isinstance(work, MatrixProduct))
+            costs = replace(costs, execution_ns=costs.execution_ns + experts * _LAUNCH_PER_EXPERT_NS)
         scale = math.prod(self._constants[name] for name in self.factors_of(op, device))
         times = ("execution_ns", "compute_ns", "memory_ns")
         return replace(costs, **{name: math.ceil(scale * getattr(costs, name)) for name in times})
@@ -101,7 +107,12 @@ class TrainingCosts(CostModel):
         is_covered = GpuCosts.serves(device) and device.like and architecture_of(device).maker == "nvidia"
         if not is_covered or any(self._model.price(op, device).inaccurate for op, _, _ in kernels):
             spread = max(spread, math.log(own[1]))
-        return math.exp(-spread), math.exp(spread)
+        has_experts = any(_is_of_experts(op) for op, _, _ in kernels)
+        return math.exp(-spread), max(math.exp(spread), _SLOWEST_WITH_EXPERTS * has_experts)
+
+
+def _is_of_experts(op: Op) -> bool:
+    return "grouped_mm" in op.type
 
 
 def _in_bfloat16(work: Work) -> Work:
