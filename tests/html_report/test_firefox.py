@@ -9,7 +9,7 @@ from tests.html_report.results import device
 from tests.sweeping.models import stack
 
 
-def test_pages_draw_and_answer_a_tap(prediction, tmp_path):
+def test_pages_draw_and_answer_a_tap(prediction, request, tmp_path):
     with firefox() as (driver, faults):
         (report := tmp_path / "report.html").write_text(prediction.to_html(), encoding="utf-8")
         show(driver, report, 375)
@@ -24,4 +24,12 @@ def test_pages_draw_and_answer_a_tap(prediction, tmp_path):
         show(driver, page, 1280)
         tap(driver, "#rate-plot .point")
         assert format_time(sweep.rows[0]["latency_ns"]) in find(driver, "#rows .picked").text
+
+        pipeline = request.getfixturevalue("pipeline")
+        (page := tmp_path / "pipeline.html").write_text(pipeline.to_html(), encoding="utf-8")
+        show(driver, page, 375)
+        assert find(driver, ".big").text == format_time(pipeline.latency_ns)
+        tap(driver, "[data-stage='1']")
+        assert find(driver, "#stage").get_property("value") == "1"
+        assert driver.execute_script(f"return {CLIPPED}") == []
     assert faults == []

@@ -8,7 +8,8 @@ from rich.console import RenderableType
 from forerun.report import wording
 from forerun.report.summary import summary
 from forerun.report.terminal import rendered, table
-from forerun.results.prediction import Prediction
+from forerun.results.prediction import Prediction, outcome_of
+from forerun.results.stepped import SteppedPrediction
 
 _MOST_NODES_IN_A_NOTEBOOK = 100_000
 _MOST_WARNINGS = 20
@@ -22,7 +23,7 @@ def text(result: Any) -> str:
 
 def blocks(result: Any, on: str | None = None, details: bool = False) -> list[RenderableType]:
     if isinstance(result, Prediction):
-        return summary(result, on or wording.target(result.devices), details)
+        return summary(result, on or wording.target_of(result), details)
     from forerun.report.comparison import comparison_summary
     from forerun.report.diffs import diff_summary
     from forerun.report.serving import recommendation_summary, serving_summary
@@ -70,4 +71,6 @@ def notebook_page(result: Any) -> str | None:
     from forerun.results.sweep import Sweep
 
     is_small = isinstance(result, Sweep | Serving) or node_count(result) <= _MOST_NODES_IN_A_NOTEBOOK
+    if isinstance(result, SteppedPrediction):
+        is_small &= len(outcome_of(result).graph) <= _MOST_NODES_IN_A_NOTEBOOK
     return framed(page(result)) if is_small else None

@@ -1,6 +1,7 @@
 """A prediction on one screen: first the answer, then what explains it. With `details`, all the rest."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 from rich.console import RenderableType
 from rich.table import Table
@@ -16,7 +17,7 @@ from forerun.results.what_if import WhatIf, what_would_help
 from forerun.units import format_bytes, format_count, format_time
 
 _TOP, _TOP_IN_DETAIL = 3, 10
-_MOST_DEVICES, _MOST_HELP = 4, 2
+_MOST_DEVICES, _MOST_STAGES, _MOST_HELP = 4, 4, 2
 _BOUNDS = {"launch": "kernel launches", "host": "waiting for the host", "memory": "memory bandwidth"}
 
 Line = tuple[str, str | Text]
@@ -27,22 +28,19 @@ def summary(prediction: Prediction, target: str, details: bool = False) -> list[
     lines = [line for part in parts for line in part(prediction, details)]
     lines += wording.note_lines(prediction.notes, details)
     blocks: list[RenderableType] = [literal(f"{prediction.model} on {target}", "bold"), table((), lines)]
-    if (
+    if isinstance(prediction, SteppedPrediction):
+        blocks += [_stages(prediction, details)] if len(prediction.devices) > 1 else []
+    elif (
         sum(details or bool(device.peak_bytes or device.busy_ns) for device in prediction.devices.values())
         > 1
     ):
         blocks.append(_devices(prediction, details))
+    scope = " of a micro-batch" * isinstance(prediction, SteppedPrediction)
     total_ns, top = sum(share.time_ns for share in prediction.op_types), _TOP_IN_DETAIL if details else _TOP
     if has_ops := len(prediction.op_types) > 1:
-        blocks.append(
-            _shares(
-                "top ops" + " of a micro-batch" * isinstance(prediction, SteppedPrediction),
-                prediction.op_types[:top],
-                total_ns,
-            )
-        )
+        blocks.append(_shares(f"top ops{scope}", prediction.op_types[:top], total_ns))
     if (details or not has_ops) and prediction.layers:
-        blocks.append(_shares("top layers", prediction.layers[:top], total_ns))
+        blocks.append(_shares(f"top layers{scope}", prediction.layers[:top], total_ns))
     return blocks if details else [*blocks, wording.details_hint("the slowest layers and every assumption")]
 
 
@@ -56,7 +54,7 @@ def _answer(prediction: Prediction, details: bool) -> Iterator[Line]:
     if (details or len(prediction.devices) > 1) and (pipelined := wording.pipelined(prediction)):
         yield "", pipelined
     name = wording.fullest(prediction)
-    device, where = prediction.devices[name], f" on {name}" if len(prediction.devices) > 1 else ""
+    device, where = prediction.devices[name], wording.on_device(prediction, name)
     yield "memory", literal(f"{against_capacity(device)}{where}: ") + styled(wording.overall_fit(prediction))
     yield from (("", remark) for remark in wording.memory_remarks(prediction, device, details))
     if not prediction.fits:
@@ -135,6 +133,25 @@ def _devices(prediction: Prediction, details: bool) -> Table:
     if hidden := len(devices) + len(links) - len(rows):
         rows.append([f"and {hidden} more"])
     return table(("device", "busy", "", "peak memory", ""), rows, left=(0, 4))
+
+
+def _stages(prediction: SteppedPrediction, details: bool) -> Table:
+    """In order. Of a long pipeline: its ends, and the stages that are the fullest and the busiest."""
+    devices, layers = list(prediction.devices.values()), training.layers_by_stage(prediction)
+    last, fullest = len(devices) - 1, list(prediction.devices).index(wording.fullest(prediction))
+    notable = {0, fullest, max(range(last + 1), key=lambda stage: devices[stage].busy_ns), last}
+    rows: list[Sequence[str | Text]] = []
+    is_whole = details or len(devices) <= _MOST_STAGES
+    for is_shown, run in groupby(range(last + 1), lambda stage: is_whole or stage in notable):
+        stages = list(run)
+        if not is_shown and stages[1:]:
+            rows.append(["...", f"{len(stages)} more stages"])
+            continue
+        for stage in stages:
+            device = devices[stage]
+            busy, verdict = percent(device.busy_ns / (prediction.latency_ns or 1)), fit(prediction, device)
+            rows.append((str(stage), layers[stage], busy, against_capacity(device), styled(verdict)))
+    return table(("stage", "layers", "busy", "peak memory", ""), rows, left=(0, 1, 4))
 
 
 def _shares(title: str, shares: Sequence[Share], total_ns: int) -> Table:

@@ -6,13 +6,11 @@ from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
 from forerun.graph.tensor import TensorSpec
+from forerun.report.events import FIRST_LANE, Event, naming
+from forerun.report.schedule_trace import schedule_events
 from forerun.results.prediction import Prediction, outcome_of
 from forerun.results.records import NodeResult
-
-Event = dict[str, Any]
-
-# Above every process number, since a thread with its process's number is taken for the main one.
-_FIRST_LANE = 100_000
+from forerun.results.stepped import SteppedPrediction
 
 
 class Lanes(NamedTuple):
@@ -24,18 +22,20 @@ class Lanes(NamedTuple):
 
 def trace(prediction: Prediction) -> dict[str, Any]:
     """A process per device, link and host, a thread per lane, a flow per dependency, and memory counters."""
+    if isinstance(prediction, SteppedPrediction):
+        return {"traceEvents": list(schedule_events(prediction)), "displayTimeUnit": "ms"}
     nodes, (lanes, titles) = prediction.nodes, assign_lanes(prediction)
     pids = {name: pid for pid, name in enumerate([*prediction.devices, *prediction.links], start=1)}
     tracks = [(node.device, lane) for node, lane in zip(nodes, lanes, strict=True)]
-    tids = {track: tid for tid, track in enumerate(dict.fromkeys(tracks), start=_FIRST_LANE)}
+    tids = {track: tid for tid, track in enumerate(dict.fromkeys(tracks), start=FIRST_LANE)}
     starts = {
         node.name: {"pid": pids[node.device], "tid": tids[track], "ts": node.start_ns / 1000}
         for node, track in zip(nodes, tracks, strict=True)
     }
-    events = [_naming("process", name, pid=pid) for name, pid in pids.items()]
+    events = [naming("process", name, pid=pid) for name, pid in pids.items()]
     for (place, lane), tid in tids.items():
         title = titles.get((place, lane), "takes no time")
-        events.append(_naming("thread", title, pid=pids[place], tid=tid))
+        events.append(naming("thread", title, pid=pids[place], tid=tid))
     events += (_slice(node) | starts[node.name] for node in nodes)
     for number, (source, target) in enumerate(_dependencies(nodes), start=1):
         flow = {"name": "input", "cat": "dependency", "id": number}
@@ -46,19 +46,15 @@ def trace(prediction: Prediction) -> dict[str, Any]:
             events.append(
                 {"ph": "C", "name": "memory", "pid": pids[name], "ts": time_ns / 1000, "args": sizes}
             )
-    events += _host(prediction, lanes, len(pids) + 1, _FIRST_LANE + len(tids))
+    events += _host(prediction, lanes, len(pids) + 1, FIRST_LANE + len(tids))
     return {"traceEvents": events, "displayTimeUnit": "ns"}
-
-
-def _naming(what: str, name: str, **ids: int) -> Event:
-    return {"ph": "M", "name": f"{what}_name", **ids, "args": {"name": name}}
 
 
 def _host(prediction: Prediction, lanes: list[int], pid: int, tid: int) -> Iterator[Event]:
     """A slice for queueing each node, with how long the node's lane stood idle for it."""
     if not (queued_ns := _queued_ns(prediction)):
         return
-    yield from (_naming("process", "host", pid=pid), _naming("thread", "queues the ops", pid=pid, tid=tid))
+    yield from (naming("process", "host", pid=pid), naming("thread", "queues the ops", pid=pid, tid=tid))
     waits = {prediction.nodes[index].name: ns for index, ns in host_waits(prediction, lanes).items()}
     start_ns = 0
     for name, end_ns in sorted(queued_ns.items(), key=lambda item: item[1]):

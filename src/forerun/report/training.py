@@ -1,14 +1,17 @@
 """What a summary says of a training step."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from forerun.graph.recipe import Layout
 from forerun.report.language import per_second
 from forerun.results.prediction import Prediction
+from forerun.results.stages import Chunk
+from forerun.results.stepped import SteppedPrediction, stages_of
 from forerun.results.training import TrainingAnswer
 from forerun.units import format_bytes
 
+_MOST_RANGES = 4
 TIME_PARTS = {
     "compute_ns": "compute",
     "recomputation_ns": "recomputation",
@@ -30,22 +33,25 @@ def memory_split(answer: TrainingAnswer) -> str:
     return ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items() if size)
 
 
+def throughput(answer: TrainingAnswer) -> tuple[float, str]:
+    """A rate, and what it counts."""
+    if answer.tokens_per_second:
+        return answer.tokens_per_second, "tokens"
+    return answer.samples_per_second, "samples"
+
+
 def lines(answer: TrainingAnswer) -> Iterator[tuple[str, str]]:
-    rate, unit = (
-        (answer.tokens_per_second, "tokens")
-        if answer.tokens_per_second
-        else (answer.samples_per_second, "samples")
-    )
+    rate, unit = throughput(answer)
     each = f" ({per_second(rate / answer.devices)} per device)" if answer.devices > 1 else ""
     yield (
         "throughput",
         f"{per_second(rate)} {unit}/s{each}" + (f", MFU {answer.mfu:.0%}" if answer.mfu else ""),
     )
     if answer.hours is not None and answer.tokens:
-        cost = "" if answer.cost is None else f", and cost {_money(answer.cost)}"
-        yield "whole run", f"{short_count(answer.tokens)} tokens take {_hours(answer.hours)}{cost}"
+        cost = "" if answer.cost is None else f", and cost {money(answer.cost)}"
+        yield "whole run", f"{short_count(answer.tokens)} tokens take {hours(answer.hours)}{cost}"
     elif answer.cost_per_hour is not None:
-        yield "cost", f"{_money(answer.cost_per_hour)} an hour; add --tokens for a whole run"
+        yield "cost", f"{money(answer.cost_per_hour)} an hour; add --tokens for a whole run"
     shares = {
         name: getattr(answer.time, key) / (answer.time.total_ns or 1) for key, name in TIME_PARTS.items()
     }
@@ -67,6 +73,20 @@ def layout(answer: TrainingAnswer) -> str:
     elif answer.schedule:
         parts.append({"gpipe": "GPipe"}.get(answer.schedule, "1F1B"))
     return ", ".join(parts)
+
+
+def layers_in(chunks: Sequence[Chunk], units: int) -> str:
+    """Counted from 0. Of the model's `units`, the first comes before its layers, and the last after them."""
+    held = [[unit - 1 for unit in chunk if 0 < unit < units - 1] for chunk in chunks]
+    parts = [f"{own[0]}-{own[-1]}" if own[1:] else str(own[0]) for own in held if own]
+    if len(parts) > _MOST_RANGES:
+        parts[2:-1] = ["..."]
+    return ", ".join(["input"] * (0 in chunks[0]) + parts + ["output"] * (units - 1 in chunks[-1]))
+
+
+def layers_by_stage(prediction: SteppedPrediction) -> list[str]:
+    stages, count = stages_of(prediction), len(prediction.devices)
+    return [layers_in(stages.chunks[stage::count], stages.units) for stage in range(count)]
 
 
 def recomputation(policies: str) -> str:
@@ -98,11 +118,11 @@ def short_count(count: float) -> str:
     return f"{float(f'{count / size:.3g}'):g}{suffix}"
 
 
-def _hours(hours: float) -> str:
-    if hours < 1:
-        return f"{60 * hours:.2g} minutes"
-    return f"{per_second(hours)} hours" + (f" ({per_second(hours / 24)} days)" if hours > 72 else "")
+def hours(count: float) -> str:
+    if count < 1:
+        return f"{60 * count:.2g} minutes"
+    return f"{per_second(count)} hours" + (f" ({per_second(count / 24)} days)" if count > 72 else "")
 
 
-def _money(amount: float) -> str:
+def money(amount: float) -> str:
     return f"{amount:,.0f}" if amount >= 100 else f"{amount:.2f}"

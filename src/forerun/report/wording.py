@@ -1,5 +1,6 @@
 """What the terminal summary and the HTML report both say of a prediction, as plain text."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
@@ -10,8 +11,9 @@ from forerun.errors import some_of
 from forerun.notes import shown_notes
 from forerun.report import language, training
 from forerun.report.terminal import literal, shortened
-from forerun.results.prediction import Prediction
+from forerun.results.prediction import Prediction, outcome_of
 from forerun.results.records import DeviceResult
+from forerun.results.stepped import SteppedPrediction
 from forerun.results.what_if import WhatIf
 from forerun.units import format_bytes, format_count, format_time
 
@@ -77,6 +79,15 @@ def target(devices: Iterable[str]) -> str:
     return some_of((f"{len(names)} x {stem}" if names[1:] else names[0] for stem, names in alike.items()), 3)
 
 
+def target_of(prediction: Prediction) -> str:
+    """With all devices that work, of which a layout lists only one for each stage."""
+    copies = outcome_of(prediction).copies
+    if copies == 1:
+        return target(prediction.devices)
+    stem = re.sub(r":\d+$", "", next(iter(prediction.devices)))
+    return f"{len(prediction.devices) * copies:,} x {stem}"
+
+
 def percent(share: float) -> str:
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 
@@ -104,6 +115,8 @@ def pipelined(prediction: Prediction) -> str | None:
 
 def fullest(prediction: Prediction) -> str:
     """The device that is nearest to full if any is over half, and else the one that holds the most."""
+    if prediction.training:  # whose parts of the memory are those of one device
+        return prediction.training.memory.device
 
     def fullness(name: str) -> tuple[bool, float, int]:
         device = prediction.devices[name]
@@ -111,6 +124,15 @@ def fullest(prediction: Prediction) -> str:
         return not device.fits, max(share, 0.5), device.peak_bytes
 
     return max(prediction.devices, key=fullness)
+
+
+def on_device(prediction: Prediction, name: str) -> str:
+    """To follow a figure. Empty if there is only one device."""
+    if len(prediction.devices) == 1:
+        return ""
+    if isinstance(prediction, SteppedPrediction):
+        return f" on stage {list(prediction.devices).index(name)}"
+    return f" on {name}"
 
 
 def fit(prediction: Prediction, device: DeviceResult) -> Verdict:

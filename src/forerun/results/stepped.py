@@ -1,5 +1,6 @@
 """A prediction whose timeline has tasks, and which leaves what it says of ops to one of its micro-batches."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from forerun.results import what_if
 from forerun.results.outcome import Outcome
 from forerun.results.prediction import Prediction
+from forerun.results.stages import Chunk, Stages
 from forerun.results.training import time_of
 
 # Collectives that nothing hides may take this much longer than predicted, on top of the usual range.
@@ -21,12 +23,13 @@ def _of_micro_batch(name: str) -> Any:
 class SteppedPrediction(Prediction):
     micro_batch: Prediction = field(kw_only=True)
     """One micro-batch through all layers on one rank, op by op."""
+    _chunks: Sequence[Chunk] = field(kw_only=True)
 
     @classmethod
-    def of(cls, micro_batch: Prediction, step: Outcome) -> "SteppedPrediction":
+    def of(cls, micro_batch: Prediction, step: Outcome, chunks: Sequence[Chunk]) -> "SteppedPrediction":
         own = {each.name: getattr(micro_batch, each.name) for each in fields(Prediction)}
         own |= {"latency_ns": step.timeline.makespan_ns, "_outcome": step}
-        return cls(**own, micro_batch=micro_batch)
+        return cls(**own, micro_batch=micro_batch, _chunks=chunks)
 
     tf32 = _of_micro_batch("tf32")
     input_shapes = _of_micro_batch("input_shapes")
@@ -54,3 +57,12 @@ class SteppedPrediction(Prediction):
             return None
         low, high = (end / (self.micro_batch.latency_ns or 1) * self.latency_ns for end in own)
         return round(low), round(high + _NETWORK_DOUBT * time_of(self._outcome).communication_ns)
+
+
+def stages_of(prediction: SteppedPrediction) -> Stages:
+    return Stages(prediction._outcome, prediction._chunks)
+
+
+def op_by_op(prediction: Prediction) -> Prediction:
+    """The prediction whose nodes are this one's ops."""
+    return prediction.micro_batch if isinstance(prediction, SteppedPrediction) else prediction

@@ -158,14 +158,19 @@ class Timeline:
         peaks = self.peaks_by(self.memory.place, len(self.memory.peak_bytes), ~self.buffers_of(*ROLES))
         return self.input_bytes + peaks[: len(self.input_bytes)]
 
-    def peak_by_role(self, device: int) -> tuple[Counter[Role], Counter[Role]]:
-        """The bytes that a device holds for the whole run, and those that are live at its peak."""
+    def stored_by_role(self, device: int) -> Counter[Role]:
+        """The bytes that a device holds for the whole run, apart from the caller's inputs."""
         residents, roles = self.program.residents, self.program.graph.roles
         here = np.unique(owners(residents.holder_start)[self.run.placement[residents.holder_node] == device])
-        stored, live = Counter[Role](), Counter[Role]({"": int(self.input_bytes[device])})
+        stored = Counter[Role]()
         for resident in here[~residents.is_input[here]].tolist():
             own = roles[residents.node[resident]] if roles else ()
             stored[own[0] if own else ""] += int(residents.bytes[resident])
+        return stored
+
+    def peak_by_role(self, device: int) -> tuple[Counter[Role], Counter[Role]]:
+        """The bytes that a device holds for the whole run, and those that are live at its peak."""
+        stored, live = self.stored_by_role(device), Counter[Role]({"": int(self.input_bytes[device])})
         buffers = self.live_at_peak(device)
         sizes = self.memory.bytes[buffers]
         live.update({role: int(sizes[self.buffers_of(role)[buffers]].sum()) for role in ROLES})
@@ -189,11 +194,12 @@ class Timeline:
     def live_at_peak(self, place: int) -> Int64s:
         return np.flatnonzero(self._buffers_in(place) & self.live_at(self.memory.peak_moment[place]))
 
-    def live_over_time(self, place: int) -> tuple[Int64s, Int64s]:
-        """The times at which the live bytes of a place change, and their total after each change."""
+    def live_over_time(self, place: int, counted: Flags | None = None) -> tuple[Int64s, Int64s]:
+        """The times at which the live bytes of a place change, and those that are counted after each."""
         memory, buffers = self.memory, self._buffers_in(place)
+        sizes = memory.bytes[buffers] * (counted is None or counted[buffers])
         moments = np.concatenate((memory.born[buffers], memory.dead[buffers]))
-        changes = np.concatenate((memory.bytes[buffers], -memory.bytes[buffers]))
+        changes = np.concatenate((sizes, -sizes))
         order = np.argsort(moments, kind="stable")
         return np.maximum.accumulate(self.moment_ns[moments[order]]), np.cumsum(changes[order])
 

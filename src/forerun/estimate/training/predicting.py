@@ -25,6 +25,7 @@ from forerun.passes.folding import fold_weight_views
 from forerun.passes.training.choices import is_laid_out, recipe_of
 from forerun.results.outcome import Outcome
 from forerun.results.prediction import Prediction, outcome_of
+from forerun.results.stages import Layer
 from forerun.results.stepped import SteppedPrediction
 from forerun.schedule.program import lower
 from forerun.schedule.simulate import simulate, simulate_again
@@ -105,7 +106,9 @@ def predict_training(
 def _laid_out(workload: Workload, fleet: Fleet, pricing: Pricing, plan: Plan) -> Prediction:
     rank = Rank.of(workload, fleet, pricing, plan)
     within = replace(rank.prediction, notes=[*_notes(plan, fleet), *rank.prediction.notes])
-    prediction: Prediction = SteppedPrediction.of(within, simulate_step(rank, plan, fleet))
+    layers = [Layer(unit.name, unit.forward.time, unit.backward.time) for unit in rank.micro_batch.units]
+    chunks = [{unit: layers[unit] for unit in chunk} for chunk in plan.chunks(len(layers))]
+    prediction: Prediction = SteppedPrediction.of(within, simulate_step(rank, plan, fleet), chunks)
     return (
         with_language_answer(prediction, workload, None, is_split=False)
         if workload.is_architecture
@@ -116,8 +119,9 @@ def _laid_out(workload: Workload, fleet: Fleet, pricing: Pricing, plan: Plan) ->
 def _notes(plan: Plan, fleet: Fleet) -> Iterator[str]:
     layout = plan.layout
     if fleet.size > 1:
-        shown = f"; each device shown stands for {layout.stage:,}" if layout.stage > 1 else ""
-        yield f"{layout.flags} on {fleet.description or 'devices without links'}{shown}"
+        network = f"are in {fleet.description}" if fleet.description else "have no links"
+        each = f"; each stage has {layout.stage:,} of them" if min(layout.stage, layout.pp) > 1 else ""
+        yield f"the {fleet.size:,} devices {network}{each}"
     if idle := fleet.size - layout.devices:
         yield f"the layout leaves {idle:,} of the {fleet.size:,} devices idle"
     if max(layout.tp * layout.cp, layout.ep) > fleet.server:

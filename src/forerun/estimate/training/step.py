@@ -15,6 +15,7 @@ from forerun.graph.graph import CONTROL, Graph, Phase, Port, Role
 from forerun.graph.recipe import Layout, Recipe
 from forerun.graph.work import Collective, Constant, Copy, Given, Work
 from forerun.passes.training.overlapping import NETWORK
+from forerun.results.stages import pass_label
 from forerun.results.training import Passes
 
 _MOST_UNROLLED = 4
@@ -162,6 +163,7 @@ class _Stage:
                 self._spans[span] = joined(self._all_units[span.start : span.stop])
             name = f"{'backward' if is_backward else 'forward'} {batches}/{self._spans[span].name}"
             nodes.append((self._backward if is_backward else self._forward)(name, span, action))
+        self._tasks.group(nodes, pass_label(is_backward, chunk, first))
         return nodes[0], nodes[-1]
 
     def _sent_bytes(self, unit: int) -> int:

@@ -1,6 +1,7 @@
 """Collects the tasks of a step, each queue in its own order, into a graph."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ class Tasks:
         self._rows: list[tuple[Any, ...]] = []
         self._edges: list[list[Port]] = []
         self._last: dict[Queue, int] = {}
+        self._groups: dict[int, str] = {}
 
     def add(
         self,
@@ -51,6 +53,9 @@ class Tasks:
     def connect(self, tensor: Port, reader: int) -> None:
         self._edges[reader].append(tensor)
 
+    def group(self, nodes: Sequence[int], label: str) -> None:
+        self._groups.update(dict.fromkeys(nodes, label))
+
     def graph(self, devices: Sequence[str]) -> Graph:
         names, op_index, device, streams, phases, roles, repeats = zip(*self._rows, strict=True)
         edges = np.array([edge for row in self._edges for edge in row], np.int32).reshape(-1, 2)
@@ -68,6 +73,7 @@ class Tasks:
             )
             for op_type, work, sizes in self._ops
         ]
+        layer_of = cache(lambda stage, op: f"stage {stage}/{ops[op].type}")
         return Graph(
             names=names,
             ops=ops,
@@ -78,6 +84,8 @@ class Tasks:
             repeats=np.array(repeats, np.int64),
             device_index=np.array(device, np.int32),
             device_names=devices,
+            groups=[self._groups.get(node, "") for node in range(len(names))],
+            layers=list(map(layer_of, device, op_index)),
             streams=streams,
             phases=phases,
             roles=roles,

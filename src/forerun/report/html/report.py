@@ -6,15 +6,17 @@ from typing import Any
 from forerun.collector import collector_paused
 from forerun.errors import InputError
 from forerun.graph.tensor import Shape
-from forerun.report import language, serving, sweeps, wording
+from forerun.report import language, serving, sweeps, training, wording
 from forerun.report.html.columns import run_data
 from forerun.report.html.cuts import cut_of
 from forerun.report.html.page import render
+from forerun.report.html.schedule import schedule_data
 from forerun.report.terminal import printable
 from forerun.results.comparison import Comparison, peak_bytes
 from forerun.results.limits import doubts
 from forerun.results.prediction import Prediction, layers_of, outcome_of
 from forerun.results.serving import Serving
+from forerun.results.stepped import SteppedPrediction, op_by_op
 from forerun.results.sweep import NEGLIGIBLE, Row, Sweep, task_axes
 from forerun.units import format_time
 
@@ -22,7 +24,7 @@ MOST_NODES = 1_000_000
 _COLOURED_OP_TYPES = 8
 _PLOTTED = ("latency_ns", "samples_per_second", "peak_bytes")
 _SCRIPTS = (
-    *("runs.js", "colours.js", "bars.js", "timeline.js", "memory.js"),
+    *("ruler.js", "runs.js", "colours.js", "bars.js", "timeline.js"),
     *("roofline.js", "layers.js", "tree.js", "inspector.js", "report.js"),
 )
 
@@ -36,16 +38,21 @@ def report(result: Any, breaches: Sequence[str] = ()) -> str:
         )
     last = list(runs.values())[-1]
     op_types = _costliest_op_types(runs)
+    stepped = result if isinstance(result, SteppedPrediction) else None
     return render(
         "report.html",
-        title=f"{last.model} on {wording.target(last.devices)}",
+        title=f"{last.model} on {wording.target_of(last)}",
         data={
-            "runs": [run_data(label, run) for label, run in runs.items()],
+            "runs": [run_data(label, op_by_op(run)) for label, run in runs.items()],
+            "schedule": stepped and schedule_data(stepped),
             "opTypes": op_types,
             "bases": wording.BASES,
         },
-        scripts=_SCRIPTS,
-        styles=("report.css",),
+        scripts=(*_SCRIPTS, *(("schedule.js", "stages.js") if stepped else ("memory.js",))),
+        styles=("report.css", "training.css"),
+        stepped=stepped,
+        scope=" of a micro-batch" if stepped else "",
+        training=training,
         breaches=breaches,
         setting=language.setting(last),
         inputs=[] if last.language_model else _inputs(last),
@@ -65,7 +72,7 @@ def report(result: Any, breaches: Sequence[str] = ()) -> str:
 
 
 def node_count(result: Any) -> int:
-    return max(int(outcome_of(run).listed.sum()) for run in _runs(result).values())
+    return max(int(outcome_of(op_by_op(run)).listed.sum()) for run in _runs(result).values())
 
 
 def _runs(result: Any) -> dict[str, Prediction]:

@@ -41,13 +41,7 @@ function nearestIn(run, nodes, time) {
 
 class Painter {
   constructor(canvas, width) {
-    const ratio = Math.min(devicePixelRatio, 2);
-    Object.assign(canvas, { width: width * ratio, height: bandsHeight * ratio });
-    Object.assign(canvas.style, { width: `${width}px`, height: `${bandsHeight}px` });
-    this.pen = canvas.getContext("2d");
-    this.pen.scale(ratio, ratio);
-    this.pen.font = `500 11px ${getComputedStyle(document.body).fontFamily}`;
-    this.pen.textBaseline = "middle";
+    this.pen = penFor(canvas, width, bandsHeight);
     this.width = width;
     this.scale = width / (view.to - view.from);
     this.fills = palette.map((entry) => colour(entry.name));

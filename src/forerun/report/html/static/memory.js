@@ -1,7 +1,6 @@
 // One device's memory over time, and what is live at its peak.
 
 const MEMORY_PX = 190;
-const BUCKETS = 600;
 // With less of the capacity in use than this, a plot that reached up to it would show nothing.
 const LEAST_SHARE_IN_SIGHT = 0.25;
 
@@ -10,23 +9,7 @@ const liveAt = (device, time) => device.live[Math.max(firstIndex(device.times.le
 /** The top of the curve, which is simulated even where the peak is measured. */
 const curvePeak = (device) => (device.curvePeak ??= device.persistent + device.live.reduce((most, bytes) => Math.max(most, bytes), 0));
 
-/** The steps in sight. Where many fall close together, the highest and the last stand for them. */
-function liveSteps(run, device) {
-  const { times, live } = device;
-  const width = (view.to - view.from) / BUCKETS;
-  const steps = [];
-  let index = firstIndex(times.length, (each) => times[each] >= view.from);
-  if (index) steps.push([view.from, live[index - 1]]);
-  while (index < times.length && times[index] <= view.to) {
-    const first = index;
-    let highest = index;
-    for (; index < times.length && times[index] <= times[first] + width; index++) if (live[index] > live[highest]) highest = index;
-    steps.push([times[first], live[highest]]);
-    if (highest !== index - 1) steps.push([times[index - 1], live[index - 1]]);
-  }
-  if (view.from < run.latency) steps.push([Math.min(view.to, run.latency), steps.at(-1)[1]]);
-  return view.from < run.latency ? steps : [];
-}
+const liveSteps = (run, { times, live }) => TIME.stepsInSight(times, live, run.latency).map(([time, index]) => [time, live[index]]);
 
 /** [run, device] for each other run that has the device that is shown. */
 const otherRuns = () =>
@@ -63,7 +46,7 @@ function drawMemory() {
   const [low, high] = bytesInSight();
   const unit = unitFor(high, BYTE_UNITS);
   const line = (steps, base, style) => ({
-    x: steps.map(([time]) => time / TIME_UNIT.size),
+    x: steps.map(([time]) => time / TIME.unit.size),
     y: steps.map(([, bytes]) => (base + bytes) / unit.size),
     mode: "lines",
     ...style,
@@ -81,21 +64,7 @@ function drawMemory() {
   const levels = [{ bytes: device.peak, text: "peak", name: "soft", side: 1 }];
   const room = roomOn(device);
   if (room !== null && room < high) levels.push({ bytes: room, text: device.beside ? "usable" : "capacity", name: "bad", side: 0 });
-  return plot($("memory-plot"), traces, {
-    height: MEMORY_PX,
-    margin: { ...timeMargins(), t: 6 },
-    hovermode: false,
-    xaxis: timeAxis(),
-    yaxis: plotAxis({ range: [low / unit.size, high / unit.size], ticksuffix: ` ${unit.name}`, fixedrange: true, nticks: 5 }),
-    shapes: levels.map(({ bytes, name }) => ({
-      type: "line", xref: "paper", x0: 0, x1: 1, y0: bytes / unit.size, y1: bytes / unit.size,
-      line: { color: colour(name), width: 1, dash: "dash" },
-    })),
-    annotations: levels.map(({ bytes, text, name, side }) => ({
-      text: `${text} ${formatBytes(bytes)}`, xref: "paper", x: side, y: bytes / unit.size, yanchor: bytes < device.peak ? "top" : "bottom",
-      showarrow: false, borderpad: 0, bgcolor: colour("card"), font: { color: colour(name) },
-    })),
-  }, { doubleClick: false });
+  return plotMemory($("memory-plot"), TIME, traces, { height: MEMORY_PX, low, high, levels });
 }
 
 function describeMemory() {
@@ -147,14 +116,14 @@ function listDevices() {
 listDevices();
 describeMemory();
 await drawMemory();
-followZoom($("memory-plot"));
+TIME.follow($("memory-plot"));
 when("run", listDevices);
 when("run device", describeMemory);
 when("run device span theme resize", oncePerFrame(drawMemory));
 $("device").addEventListener("change", () => showDevice(Number($("device").value)));
 $("memory-scale").addEventListener("change", drawMemory);
 $("memory-plot").addEventListener("mousemove", (event) => {
-  const time = timeAt(event);
+  const time = TIME.timeAt(event);
   if (time < view.from || time > Math.min(view.to, view.run.latency)) return hideTip();
   const device = view.run.devices[view.device];
   const live = liveAt(device, time);

@@ -1,16 +1,5 @@
 // The runs of the report, and what the reader has chosen. A node is a position in its run's lists.
 
-/** The first index below `count` at which `reached` holds, given that it goes on holding; else `count`. */
-function firstIndex(count, reached) {
-  let low = 0;
-  for (let high = count; low < high; ) {
-    const middle = (low + high) >> 1;
-    if (reached(middle)) high = middle;
-    else low = middle + 1;
-  }
-  return low;
-}
-
 class Run {
   constructor(columns) {
     Object.assign(this, columns);
@@ -127,14 +116,6 @@ function showDevice(device) {
   if (device === view.device) return;
   view.device = device;
   announce("device");
-}
-
-/** Keeps the width of the span, and moves it inside the runs. */
-function showSpan(from, to) {
-  const width = Math.min(Math.max(to - from, 10), LONGEST_NS);
-  view.from = Math.max(0, Math.min((from + to - width) / 2, LONGEST_NS - width));
-  view.to = view.from + width;
-  announce("span");
 }
 
 const nodeLink = (run, node, text = run.name[node]) =>
