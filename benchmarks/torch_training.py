@@ -5,6 +5,7 @@ One process plays the first rank through torch's `fake` process group, which ope
 
 import gc
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -24,6 +25,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+
+import forerun
+from forerun.results.prediction import outcome_of
 
 _COLLECTIVES = {"allgather": "all_gather", "reduce_scatter": "reduce_scatter", "allreduce": "all_reduce"}
 
@@ -194,7 +198,7 @@ def real_step(
         if is_fsdp and options.get("master_weights", True):
             options.setdefault("gradient_dtype", "float32")
             _widen_what_trains(model)
-        layers = next(each for each in model.modules() if isinstance(each, nn.ModuleList))
+        layers = next(each for each in model.modules() if isinstance(each, nn.ModuleList | nn.Sequential))
         model = adapt(model) if adapt else model
         trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
         _checkpoint(layers, **options)
@@ -217,6 +221,51 @@ def real_step(
             optimizer.step()
             optimizer.zero_grad()
     return Real(watch.peak, watch.collectives, trained)
+
+
+def pipeline_order(schedule: str, stage: int, stages: int, virtual_stages: int, micro_batches: int):
+    """Whether each pass is backward, its chunk and its micro-batch, as torch's schedule drives a stage."""
+    from torch.distributed.pipelining import schedules
+
+    passes = []
+
+    def stand_in(index):
+        own = mock.Mock(
+            stage_index=index, num_stages=stages * virtual_stages, group_size=stages, group_rank=stage
+        )
+        own.is_last = False
+        for name in ("get_fwd_recv_ops", "get_fwd_send_ops", "get_bwd_recv_ops", "get_bwd_send_ops"):
+            setattr(own, name, lambda _: [])
+        own.forward_one_chunk = lambda batch, *_, **__: passes.append((False, index, batch))
+        own.backward_one_chunk = lambda batch, *_, **__: passes.append((True, index, batch))
+        return own
+
+    chunks = [stand_in(index) for index in range(stage, stages * virtual_stages, stages)]
+    if schedule == "interleaved":
+        actions = schedules.ScheduleInterleaved1F1B(chunks, micro_batches).pipeline_order[stage]
+        kinds = {schedules.FORWARD: False, schedules.FULL_BACKWARD: True}
+        actions = [each for each in actions if each and each.computation_type in kinds]
+        return [(kinds[each.computation_type], each.stage_index, each.microbatch_index) for each in actions]
+    kind = schedules.ScheduleGPipe if schedule == "gpipe" else schedules.Schedule1F1B
+    with mock.patch.object(kind, "_initialize_stage"):
+        kind(chunks[0], micro_batches)._step_microbatches()
+    return passes
+
+
+def cpus(count: int, memory: int | None = None, link_bandwidth: float = 1e9) -> forerun.Cluster:
+    """On these, forerun traces the kernels that torch runs here."""
+    device = forerun.Device(
+        "cpu", "cpu", dict.fromkeys(("float32", "bfloat16", "float16"), 1e11), 1e10, memory
+    )
+    return forerun.Cluster(device.copies(count), [forerun.Link(bandwidth=link_bandwidth)] * (count > 1))
+
+
+def collectives_of(prediction: forerun.Prediction) -> Counter:
+    """How many there are of each kind and size."""
+    graph, found = outcome_of(prediction).graph, Counter()
+    for node in (node for node in graph if node.op.type == getattr(node.op.work, "kind", None)):
+        found[node.op.work.kind, node.op.work.bytes] += node.repeats
+    return found
 
 
 def language_model(folder, seq: int):

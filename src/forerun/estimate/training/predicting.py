@@ -13,7 +13,7 @@ from forerun.estimate.parallel import refuse_if_rewritten
 from forerun.estimate.priced import Priced
 from forerun.estimate.pricing import Pricing
 from forerun.estimate.training.answer import training_answer
-from forerun.estimate.training.planning import plan_of, with_plan
+from forerun.estimate.training.planning import idle_choices, plan_of, with_plan
 from forerun.estimate.training.step import Plan, step_graph
 from forerun.estimate.training.units import MicroBatch, read_micro_batch
 from forerun.graph.recipe import Layout
@@ -100,7 +100,8 @@ def predict_training(
     else:
         prediction = predict(workload)
     answer = cache(partial(training_answer, prediction, workload, bound_ns))
-    return replace(prediction, _cluster=cluster, _training=answer)
+    warnings = [*prediction._warnings, *idle_choices(workload, plan)]
+    return replace(prediction, _cluster=cluster, _training=answer, _warnings=warnings)
 
 
 def _laid_out(workload: Workload, fleet: Fleet, pricing: Pricing, plan: Plan) -> Prediction:

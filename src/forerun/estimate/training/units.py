@@ -94,6 +94,7 @@ def read_micro_batch(timeline: Timeline) -> MicroBatch:
     live = timeline.live_by_moment()[: ends[-1] + 1]
     rises = np.maximum(np.maximum.reduceat(live, np.concatenate(([0], ends[:-1]))) - held, 0).tolist()
 
+    saved[0] += timeline.input_bytes[0]  # they stay until the micro-batch is over
     tasks, sent = list(map(Task, times, rises)), _handed_on(timeline, task, count)
     units = map(Unit, names, tasks[:count], tasks[: count - 1 : -1], saved.tolist(), sent)
     return MicroBatch(list(units), _parameters(timeline, task, count))

@@ -5,20 +5,21 @@ Every other op follows its inputs. Collectives go where a product needs a whole 
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from math import gcd, prod
+from typing import NamedTuple
 
 from forerun.errors import InputError
 from forerun.graph.graph import CONTROL, Port
-from forerun.graph.mesh import Mesh, nearest
+from forerun.graph.mesh import Mesh
 from forerun.graph.op import OWN_DOMAIN, Op
 from forerun.graph.recipe import Layout
 from forerun.graph.tensor import TensorSpec
 from forerun.graph.work import Attention, Collective, Fused, MatrixProduct, Weight, Work, pieces
 from forerun.graph.workload import Workload
 from forerun.passes.editor import Editor
-from forerun.passes.splits import Split, Splits, Trait, check_heads, divided, on_shares, share
+from forerun.passes.splits import Split, Splits, Trait, divided, on_shares, share
 from forerun.passes.training.kernels import attention_pairs, spelled_out_heads
 from forerun.passes.training.structure import Kind, Linear, Step, given, kind_of, step_edited
 from forerun.passes.training.tuning import ADAPTER
@@ -33,23 +34,41 @@ def experts_in(workload: Workload) -> int:
     return gcd(*(spec.dims[0] for spec in stacks if len(spec.dims) == 3))
 
 
+class Divisible(NamedTuple):
+    """What a layout has to divide in each layer of a model."""
+
+    name: str
+    attentions: Sequence[Attention]
+    spelled_out_heads: int
+    experts: int
+
+    @classmethod
+    def of(cls, workload: Workload) -> "Divisible":
+        works = (work for op in workload.graph.ops for work in pieces(op.work))
+        attentions = [work for work in works if isinstance(work, Attention)]
+        return cls(workload.name, attentions, gcd(*spelled_out_heads(workload)), experts_in(workload))
+
+    def faults(self, layout: Layout) -> Iterator[str]:
+        name, tp = self.name, layout.tp
+        for odd in (work for work in self.attentions if not work.splits_by(tp)):
+            heads = f"{odd.heads} attention heads and {odd.kv_heads} KV heads"
+            yield f"--tp {tp} does not divide the {heads} of {name}"
+        if self.spelled_out_heads % tp:
+            yield f"--tp {tp} does not divide the {self.spelled_out_heads} attention heads of {name}"
+        if layout.ep > 1 and not self.experts:
+            yield f"--ep needs routed experts, and {name} has none"
+        if self.experts % (ranks := layout.expert_ranks):
+            axis = "ep" if layout.ep >= tp else "tp"
+            yield f"--{axis} {ranks} does not divide the {self.experts} experts of {name}"
+        if layout.cp > 1 and not self.attentions:
+            yield f"--cp needs fused attention, which {name} does not have"
+
+
 def shard_tensors(workload: Workload, layout: Layout, by_sequence: bool) -> Workload:
-    check_heads(workload, layout.tp)
-    if (heads := gcd(*spelled_out_heads(workload))) % layout.tp:
-        size = nearest((size for size in range(1, heads + 1) if not heads % size), layout.tp)
-        raise InputError(
-            f"--tp {layout.tp} does not divide the {heads} attention heads of {workload.name}; "
-            f"try --tp {size}"
-        )
-    experts, ranks = experts_in(workload), layout.expert_ranks
-    if layout.ep > 1 and not experts:
-        raise InputError(f"--ep needs routed experts, and {workload.name} has none; leave it out")
-    if experts % ranks:
-        axis = "ep" if layout.ep >= layout.tp else "tp"
-        size = nearest((size for size in range(1, experts + 1) if not experts % size), ranks)
-        raise InputError(
-            f"--{axis} {ranks} does not divide the {experts} experts of {workload.name}; try --{axis} {size}"
-        )
+    sizes = Divisible.of(workload)
+    if fault := next(sizes.faults(layout), None):
+        raise InputError(fault)
+    experts, ranks = sizes.experts, layout.expert_ranks
     if experts and layout.tp > 1 and not by_sequence:
         by_sequence = True
         workload = workload.with_warnings("routed experts need sequence parallelism beside --tp, so it is on")
@@ -278,8 +297,10 @@ def share_context(workload: Workload, layout: Layout, in_a_ring: bool) -> Worklo
 
     In a ring, keys and values pass from rank to rank; otherwise all are gathered at once.
     """
-    if not any(kind_of(op) == "attention" for op in workload.graph.ops):
-        raise InputError(f"--cp needs fused attention, which {workload.name} does not have; leave it out")
+    if fault := next(Divisible.of(workload).faults(Layout(cp=layout.cp)), None):
+        raise InputError(fault)
+    if getattr(getattr(workload.model, "facts", None), "has_scans", False):
+        workload = workload.with_warnings("--cp leaves out what recurrent layers send from rank to rank")
     return step_edited(workload, _share_context, layout.cp, layout.tp, in_a_ring)
 
 
