@@ -151,11 +151,13 @@ def _checkpoint(layers, recompute="none", **_):
             layers[index] = checkpoint_wrapper(layers[index], preserve_rng_state=False, **how)
 
 
-def _shard(model, layers, ranks, dtype, zero=3, shard_size=0, gradient_dtype="", **_):
+def _mesh(ranks, shard_size=0, **_):
     if shard_size and shard_size < ranks:
-        mesh = init_device_mesh("cpu", (ranks // shard_size, shard_size), mesh_dim_names=("copy", "shard"))
-    else:
-        mesh = init_device_mesh("cpu", (ranks,))
+        return init_device_mesh("cpu", (ranks // shard_size, shard_size), mesh_dim_names=("copy", "shard"))
+    return init_device_mesh("cpu", (ranks,))
+
+
+def _shard(model, layers, mesh, dtype, zero=3, gradient_dtype="", **_):
     types = MixedPrecisionPolicy(dtype, getattr(torch, gradient_dtype, None))
     for layer in layers:
         fully_shard(layer, mesh=mesh, mp_policy=types, reshard_after_forward=zero == 3)
@@ -192,6 +194,7 @@ def real_step(
     size, watch = options.get("micro_batch") or batch // ranks, Watch()
     with ExitStack() as stack:
         stack.enter_context(fake_ranks(ranks) if ranks > 1 or is_fsdp else nullcontext())
+        mesh = _mesh(ranks, **options) if is_fsdp else None
         stack.enter_context(nullcontext() if with_data else FakeTensorMode(allow_non_fake_inputs=True))
         stack.enter_context(watch.watching())
         _choose_what_trains(model := build(dtype).train(), **options)
@@ -203,7 +206,7 @@ def real_step(
         trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
         _checkpoint(layers, **options)
         if is_fsdp:
-            _shard(model, layers, ranks, dtype, **options)
+            _shard(model, layers, mesh, dtype, **options)
         elif ranks > 1:
             model = nn.parallel.DistributedDataParallel(model, init_sync=False, broadcast_buffers=False)
             model.register_comm_hook(watch, _note_bucket)

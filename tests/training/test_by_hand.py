@@ -39,19 +39,15 @@ def flops_of_a_rank(found):
     ids=str,
 )
 def test_the_optimizers_bytes_for_each_parameter(llama, options, each):
-    assert memory(llama, "l4", **options).optimizer_bytes == pytest.approx(
-        each * PARAMETERS, abs=each * IN_NORMS
-    )
+    assert memory(llama, "l4", dp=1, **options).optimizer_bytes == each * PARAMETERS
 
 
 def test_eight_bit_moments_and_adafactor(llama):
     small = IN_NORMS + LAYERS * 2 * HIDDEN * KEYS  # tensors of under 4,096 elements stay in float32
     moment = (PARAMETERS - small) * (1 + 4 / 256) + 4 * small
-    assert memory(llama, "l4", optim="paged_adamw_8bit").optimizer_bytes == pytest.approx(
-        2 * moment, abs=8 * IN_NORMS
-    )
+    assert memory(llama, "l4", dp=1, optim="paged_adamw_8bit").optimizer_bytes == 2 * moment
     factors = LAYERS * sum(map(sum, LINEARS)) + 2 * (VOCABULARY + HIDDEN) + IN_NORMS
-    assert memory(llama, "l4", optim="adafactor").optimizer_bytes == pytest.approx(4 * factors, rel=0.2)
+    assert memory(llama, "l4", dp=1, optim="adafactor").optimizer_bytes == 4 * factors
 
 
 @pytest.mark.parametrize(
@@ -134,6 +130,12 @@ def test_the_ranks_of_expert_parallelism_add_up_to_the_whole(mixtral):
     assert 4 * flops_of_a_rank(found) == found.matrix_flops
     assert found.training.memory.optimizer_bytes == 4 * (found.parameters - experts * 3 // 4)
     assert collectives_of(found.micro_batch) == {("all_to_all", 2 * SEQ * 2 * HIDDEN * 2): 4}
+
+
+def test_a_collective_that_runs_beside_a_product_costs_no_more(llama):
+    alone, beside = (forerun.predict(llama, cpus(2), tp=2, overlap=each) for each in ("none", "tp"))
+    assert collectives_of(alone.micro_batch) == collectives_of(beside.micro_batch)
+    assert beside.latency_ns < alone.latency_ns
 
 
 @pytest.mark.parametrize(("schedule", "chunks"), [("gpipe", 1), ("1f1b", 1), ("interleaved", 2)])

@@ -238,8 +238,10 @@ def _in_training(
     from forerun.passes.training.choices import recipe_of
     from forerun.passes.training.overlapping import overlap_collectives
 
-    as_run = run_passes(as_run, [partial(overlap_collectives, recipe=recipe_of(as_run.bindings))])
-    if model.name == "gpu" and engine.recipe and engine.evidence and as_run.heads:
+    is_fitted = bool(model.name == "gpu" and engine.recipe and engine.evidence and as_run.heads)
+    recipe = recipe_of(as_run.bindings)
+    as_run = run_passes(as_run, [partial(overlap_collectives, recipe=recipe, contends=is_fitted)])
+    if is_fitted:
         model = TrainingCosts(
             model, engine, cluster.fleet.server if isinstance(cluster, Representatives) else 1
         )

@@ -7,7 +7,7 @@ from dataclasses import replace
 from forerun.graph.graph import CONTROL, Port
 from forerun.graph.op import Op
 from forerun.graph.recipe import Recipe
-from forerun.graph.work import Free
+from forerun.graph.work import Free, View
 from forerun.graph.workload import Workload
 from forerun.passes.editor import Editor
 from forerun.passes.training.structure import Kind, Step, kind_of, step_edited
@@ -17,7 +17,8 @@ CONTENTION = "contention"
 """The type of a node for what a collective costs the kernel beside it: some cores, and its first chunk."""
 
 
-def overlap_collectives(workload: Workload, recipe: Recipe) -> Workload:
+def overlap_collectives(workload: Workload, recipe: Recipe, contends: bool) -> Workload:
+    """`contends` says whether the costs have a price for contention."""
     hidden = {("tp", phase) for phase in ("", "recompute", "backward") if "tp" in recipe.overlap}
     if recipe.hides_backward_collectives:
         hidden.add(("tp", "backward"))
@@ -25,7 +26,8 @@ def overlap_collectives(workload: Workload, recipe: Recipe) -> Workload:
         hidden |= {("cp", phase) for phase in ("", "recompute", "backward")}
     if not any(op.attribute("axis") == axis for op in workload.graph.ops for axis, _ in hidden):
         return workload
-    return step_edited(workload, _overlap, tuple(sorted(hidden)), "tp" in recipe.overlap, trait=_trait)
+    arguments = tuple(sorted(hidden)), "tp" in recipe.overlap, contends
+    return step_edited(workload, _overlap, *arguments, trait=_trait)
 
 
 def _trait(op: Op) -> tuple[Kind, str, bool, bool]:
@@ -35,7 +37,10 @@ def _trait(op: Op) -> tuple[Kind, str, bool, bool]:
 
 
 def _overlap(
-    editor: Editor[tuple[Kind, str, bool, bool]], hidden: Collection[tuple[str, str]], in_chunks: bool
+    editor: Editor[tuple[Kind, str, bool, bool]],
+    hidden: Collection[tuple[str, str]],
+    in_chunks: bool,
+    contends: bool,
 ) -> None:
     step = Step(editor, lambda trait: trait[0])
     heavy = step.nodes_of("product", "attention")
@@ -56,11 +61,11 @@ def _overlap(
             editor.change(node, more_inputs=[earlier], stream=NETWORK)
         else:
             editor.change(node, inputs=[earlier], stream=NETWORK)
-        name, op = f"{editor.names[node]} (wait)", editor.op(_waiting, [node])
+        name, op = f"{editor.names[node]} (wait)", editor.op(_waiting, [node], contends)
         editor.insert(name, op, [result, *own], [], like=beside, after=max(node, beside))
 
 
-def _waiting(ops: Sequence[Op]) -> Op:
-    return replace(
-        ops[0], type=CONTENTION, inputs=(*ops[0].outputs, *ops[0].inputs), outputs=(), stateful=True
-    )
+def _waiting(ops: Sequence[Op], contends: bool) -> Op:
+    (own,) = ops
+    op = replace(own, type=CONTENTION, inputs=(*own.outputs, *own.inputs), outputs=(), stateful=True)
+    return op if contends else replace(op, work=View(), implicit=True)
