@@ -52,6 +52,7 @@ from .plans.plan import Plan as Plan
 from .plans.running import PlanRun as PlanRun
 from .results.comparison import Comparison as Comparison
 from .results.diff import Diff as Diff
+from .results.layouts import TrainingRecommendation as TrainingRecommendation
 from .results.measurement import Measurement as Measurement
 from .results.prediction import Prediction as Prediction
 from .results.serving import Recommendation as Recommendation

@@ -179,6 +179,21 @@ Architecture = Annotated[
         "The default is the class in config.json.",
     ),
 ]
+Autocast = Annotated[
+    str | None,
+    Option(
+        metavar="TYPE",
+        help="Use mixed precision: keep float32 weights, and multiply in float16 or bfloat16.",
+    ),
+]
+Optim = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="With --mode train: adamw (the default), sgd or lion, each also with -8bit, "
+        "or adamw-32bit or adafactor.",
+    ),
+]
 Workers = Annotated[
     int | None,
     Option(
@@ -238,13 +253,7 @@ class Binding:
     block_scales: BlockScales = False
     experts_only: ExpertsOnly = False
     kv_dtype: KvDtype = None
-    autocast: Annotated[
-        str | None,
-        Option(
-            metavar="TYPE",
-            help="Use mixed precision: keep float32 weights, and multiply in float16 or bfloat16.",
-        ),
-    ] = None
+    autocast: Autocast = None
     channels_last: Annotated[bool, Option(help="Store images in the channels-last (NHWC) layout.")] = False
     engine: Annotated[
         str | None,
@@ -263,14 +272,7 @@ class Binding:
     ] = None
     ep: Ep = None
     architecture: Architecture = None
-    optim: Annotated[
-        str | None,
-        Option(
-            metavar="NAME",
-            help="With --mode train: adamw (the default), sgd or lion, each also with -8bit, "
-            "or adamw-32bit or adafactor.",
-        ),
-    ] = None
+    optim: Optim = None
 
     def options(self) -> "LoadOptions":
         return {

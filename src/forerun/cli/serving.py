@@ -9,6 +9,7 @@ from forerun.cli import options
 from forerun.cli.limits import AllowInaccurate, MustFit, fail_on, time_limit, unchecked, unfit
 from forerun.cli.output import Report, claim, print_result, write_report
 from forerun.cli.parameters import Argument, Option
+from forerun.cli.training import Tokens, Training, price_of
 from forerun.errors import InputError
 
 LanguageModel = Annotated[
@@ -192,6 +193,35 @@ def serving(
     fail_on(breaches)
 
 
+@dataclass(frozen=True)
+class Step:
+    """What a training step has besides the flags of `Question` and `Training`."""
+
+    mode: Annotated[
+        str | None, Option(metavar="train", help="Search for the fastest way to train, and not to serve.")
+    ] = None
+    dim: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=N", help="For training: the global batch, and seq. Can be repeated."),
+    ] = None
+    optim: options.Optim = None
+    autocast: options.Autocast = None
+    tf32: options.Tf32 = None
+    costs: options.Costs = "auto"
+    tokens: Tokens = None
+
+    def given(self) -> dict[str, Any]:
+        given = {name: value for name, value in vars(self).items() if value != getattr(Step, name)}
+        dims = options.assignments("--dim", given.pop("dim", None), int, "seq=8192")
+        return given | ({"dims": dims} if dims else {})
+
+
+def _prices(texts: list[str] | None) -> dict[str, float] | float:
+    if texts and len(texts) == 1 and "=" not in texts[0]:
+        return price_of(texts[0])
+    return options.assignments("--price", texts, float, "h100-sxm=2.5")
+
+
 def recommend(
     model: LanguageModel,
     *,
@@ -200,7 +230,7 @@ def recommend(
         Option(
             metavar="TARGET",
             help="A kind of GPU to consider (l4), a kind with the most that you can use (16xl4), or a "
-            "cluster file. Can be repeated.",
+            "cluster file. Training uses all the devices that it names. Can be repeated.",
         ),
     ] = None,
     price: Annotated[
@@ -212,24 +242,30 @@ def recommend(
         ),
     ] = None,
     question: Question,
+    step: Step,
+    training: Training,
     must_fit: Annotated[bool, Option(help="This has no effect here, since every choice fits.")] = False,
     workers: options.Workers = None,
     scheduler: options.Scheduler = None,
     details: options.Details = False,
     as_json: options.Json = False,
 ) -> None:
-    """Find the fewest or cheapest GPUs that serve a load.
+    """Find the fewest or cheapest GPUs that serve a load, or the fastest way to train.
 
     It searches the number of GPUs, the parallel layout and the engine's settings, and prints the command
     that launches the best choice. Any of these that you set with a flag is kept fixed. It exits with 1 if
     no choice meets the limits.
+
+    With --mode train, it finds the fastest layouts that fit, and prints Megatron's flags or torchtitan's
+    settings. For one GPU, it says what to turn on to fit. For example: forerun recommend hf:./llama-70b
+    --mode train --on 512xh100-sxm --dim batch=1024 --dim seq=8192
     """
     if not on:
         raise InputError("name the kinds of GPU to choose from, as in --on h100-sxm --on l40s")
-    prices = options.assignments("--price", price, float, "h100-sxm=2.5")
+    prices, given = _prices(price), question.given() | step.given() | training.options()
 
     from forerun.api.recommending import recommend
 
-    result = recommend(model, on, price=prices, workers=workers, scheduler=scheduler, **question.given())
+    result = recommend(model, on, price=prices, workers=workers, scheduler=scheduler, **given)
     print_result(result, as_json, details=details)
     fail_on([] if result.choices else ["none of these devices can serve this load within the limits"])

@@ -10,6 +10,7 @@ from forerun.cli import options
 from forerun.cli.limits import MustFit, fail_on, unfit
 from forerun.cli.output import Report, claim, print_result, write_report
 from forerun.cli.parameters import Option
+from forerun.cli.training import Training
 from forerun.errors import InputError
 from forerun.graph.mesh import AXES
 from forerun.overwriting import write_output
@@ -87,6 +88,7 @@ def sweep(
         ),
     ] = None,
     axes: Axes,
+    training: Training,
     pricing: Pricing,
     must_fit: MustFit = False,
     workers: options.Workers = None,
@@ -123,6 +125,7 @@ def sweep(
             scheduler=scheduler,
             on_progress=lambda done, total: status.update(f"{done:,} of {total:,} points"),
             **axes.arguments(),
+            **training.options(),
         )
     if output:
         is_csv = output.suffix.lower() == ".csv"

@@ -135,7 +135,7 @@ def _tokens(text: str) -> float:
     return float(found[1]) * _MULTIPLES[found[2]]
 
 
-def _price(text: str) -> float:
+def price_of(text: str) -> float:
     """`recommend` takes NAME=PRICE, and so does this."""
     if not (found := re.fullmatch(rf"(?:.+=)?\s*[$€£]?\s*{_NUMBER}\s*", text)):
         raise InputError(f'cannot read "{text}"; write it like 2.50')
@@ -151,7 +151,7 @@ Tokens = Annotated[
 Price = Annotated[
     float | None,
     Option(
-        parser=_price,
+        parser=price_of,
         metavar="PRICE",
         help="What one device costs for an hour, to give the cost of training.",
     ),

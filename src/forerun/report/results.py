@@ -26,10 +26,12 @@ def blocks(result: Any, on: str | None = None, details: bool = False) -> list[Re
         return summary(result, on or wording.target_of(result), details)
     from forerun.report.comparison import comparison_summary
     from forerun.report.diffs import diff_summary
+    from forerun.report.layouts import layouts_summary
     from forerun.report.serving import recommendation_summary, serving_summary
     from forerun.report.sweeps import sweep_summary
     from forerun.results.comparison import Comparison
     from forerun.results.diff import Diff
+    from forerun.results.layouts import TrainingRecommendation
     from forerun.results.serving import Recommendation, Serving
     from forerun.results.sweep import Sweep
 
@@ -44,6 +46,8 @@ def blocks(result: Any, on: str | None = None, details: bool = False) -> list[Re
             return serving_summary(result, details)
         case Recommendation():
             return recommendation_summary(result, details)
+        case TrainingRecommendation():
+            return layouts_summary(result, details)
     from forerun.plans.running import PlanRun
     from forerun.report.plans import plan_summary, run_summary
 

@@ -136,7 +136,7 @@ def serving_summary(result: Serving, in_detail: bool = False) -> list[Renderable
     ]
 
 
-def _command(heading: str, command: str) -> RenderableType:
+def command(heading: str, command: str) -> RenderableType:
     """It is never wrapped, so that it can be copied."""
     lines = (heading, *(f"  {printable(line)}" for line in command.splitlines()))
     return Segments(Segment(f"{line}\n") for line in lines)
@@ -199,6 +199,6 @@ def recommendation_summary(result: Recommendation, in_detail: bool = False) -> l
         literal(f"Serve {result.model} on {where}{cost}", "bold"),
         table(headings, rows, left=(0, len(headings) - 2, len(headings) - 1), whole=True),
         *[table((), lines)] * bool(lines),
-        *[_command("To launch it:", best.launch)] * bool(best.launch),
-        _command("To see the full prediction:", shlex.join(["forerun", *best.arguments])),
+        *[command("To launch it:", best.launch)] * bool(best.launch),
+        command("To see the full prediction:", shlex.join(["forerun", *best.arguments])),
     ]

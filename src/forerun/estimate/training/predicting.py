@@ -59,10 +59,16 @@ class Rank:
         )
 
 
+def with_host(plan: Plan, rank: Rank) -> Plan:
+    model = outcome_of(rank.prediction).model
+    if isinstance(model, TrainingCosts):
+        return plan._replace(host_ns=model.step_ns, pass_ns=model.pass_ns)
+    return plan
+
+
 def simulate_step(rank: Rank, plan: Plan, fleet: Fleet) -> Outcome:
     within, cluster = outcome_of(rank.prediction), fleet.one_of_each(plan.layout.pp, plan.layout.stage)
-    if isinstance(model := within.model, TrainingCosts):
-        plan = plan._replace(host_ns=model.step_ns, pass_ns=model.pass_ns)
+    model, plan = within.model, with_host(plan, rank)
     graph = step_graph(rank.micro_batch, plan, cluster.names)
     graph = fold_weight_views(Workload(graph)).graph
     prices = price_graph(graph, cluster, model)

@@ -1,0 +1,1 @@
+"""The search of `recommend` for a training step."""
