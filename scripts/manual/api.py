@@ -48,6 +48,7 @@ _RESULTS = {
     "results.language.LanguageAnswer results.language.MemorySplit results.cost_graph.CostNode",
     "Training steps": "TrainingAnswer results.training.TimeSplit results.training.PeakMemory",
     "Serving a load": "Serving Recommendation results.serving.Choice",
+    "Laying out training": "TrainingRecommendation results.layouts.TrainingChoice",
     "Diffs and sweeps": "Diff results.diff.Side results.diff.Difference results.diff.LayerDiff Sweep",
     "Plans": "Plan optimizers.driver.Attempt optimizers.driver.Optimized PlanRun plans.running.DeviceMemory",
     "Measurements": "Measurement Comparison results.comparison.Miss Calibration "

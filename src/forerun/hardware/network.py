@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import combinations
 from typing import NamedTuple
 
 from forerun.errors import InputError
 from forerun.hardware.catalogue import entries
-from forerun.hardware.cluster import MAX_ALIKE, MAX_DEVICES, Cluster, Device, Link, Tier
+from forerun.hardware.cluster import ANY, MAX_ALIKE, MAX_DEVICES, Cluster, Device, Link, Tier
 
 _ALL = 2**31
 _SERVER_GPUS = {"gb200": 72, "gb300": 72, "gh200": 4}
@@ -46,11 +47,23 @@ def tier_between(tiers: Sequence[Tier], one: int, other: int) -> Tier | None:
 def joined(devices: Sequence[Device], tiers: Sequence[Tier], places: Sequence[int] = ()) -> list[Link]:
     """A link for each pair that the tiers join. `places` numbers the devices, if not as they are listed."""
     places = places or range(len(devices))
+
+    @cache
+    def link_of(tier: Tier) -> Link:
+        return Link((ANY, ANY), tier.bandwidth, tier.latency_ns, True, tier.name, tier.is_switched)
+
     return [
-        Link((one.name, other.name), tier.bandwidth, tier.latency_ns, True, tier.name, tier.is_switched)
+        _between(link_of(tier), one.name, other.name)
         for (at, one), (to, other) in combinations(zip(places, devices, strict=True), 2)
         if (tier := tier_between(tiers, at, to))
     ]
+
+
+def _between(link: Link, *ends: str) -> Link:
+    """Its figures are not checked again for each of 32,640 pairs."""
+    own = object.__new__(Link)
+    vars(own).update(vars(link), between=ends)
+    return own
 
 
 def usual_links(devices: Sequence[Device]) -> list[Link]:

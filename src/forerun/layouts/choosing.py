@@ -38,7 +38,7 @@ _SEARCHED = (
 _CHANGES: tuple[tuple[Settings, list[str]], ...] = (
     ({"optim": "adamw-8bit"}, ["an 8-bit optimizer"]),
     ({"lora": _RANK}, [f"LoRA of rank {_RANK}"]),
-    ({"lora": _RANK, "dtype": "int4"}, [f"LoRA of rank {_RANK}", "4-bit frozen weights (QLoRA)"]),
+    ({"lora": _RANK, "dtype": "int4"}, [f"LoRA of rank {_RANK}", "4-bit weights (QLoRA)"]),
 )
 
 
@@ -195,7 +195,7 @@ def _better_batch(batch: int, site: Site, question: Question) -> int | None:
 def _awkward_batch(batch: int, site: Site, question: Question) -> Iterator[str]:
     if other := _better_batch(batch, site, question):
         most = gcd(batch, site.fleet.size)
-        yield f"a batch of {batch:,} allows at most --dp {most} on {site.text}; --dim batch={other} allows more"
+        yield f"a batch of {batch:,} allows at most --dp {most} on {site.text}; try --dim batch={other}"
 
 
 def _nearest(question: Question, site: Site) -> str:

@@ -73,7 +73,8 @@ def _megatron(space: Space, plan: Plan, left: dict[str, Any]) -> Iterator[str]:
             yield f"--num-virtual-stages-per-pipeline-rank {plan.virtual_stages}"
         if space.layers % len(chunks):
             yield "--account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split"
-    yield f"--micro-batch-size {recipe.micro_batch} --global-batch-size {space.batch} --seq-length {space.length}"
+    yield f"--micro-batch-size {recipe.micro_batch} --global-batch-size {space.batch}"
+    yield f"--seq-length {space.length}"
     switches = {
         "--bf16": space.dtype in ("bfloat16", "float8"),
         "--fp16": space.dtype == "float16",
@@ -167,14 +168,15 @@ def _transformers(space: Space, plan: Plan, left: dict[str, Any]) -> Iterator[st
     if set(policies) == {"full", "none"}:
         yield "model.gradient_checkpointing_enable()"
         yield "layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]"
-        plain = [at for at, policy in enumerate(policies) if policy == "none"]
-        yield f"for at in {plain}: layers[at].gradient_checkpointing = False"
+        own = [at for at, policy in enumerate(policies) if policy == "full"]
+        yield f"for at, layer in enumerate(layers): layer.gradient_checkpointing = at in {own}"
     if "selective" not in policies:
         _said(left, "recompute", "recompute_layers")
     if recipe.lora:
         dropout = {"lora_dropout": recipe.lora_dropout} if recipe.lora_dropout else {}
         targets = list(recipe.lora_targets) or "all-linear"
-        yield f"model = get_peft_model(model, {_call('LoraConfig', r=recipe.lora, target_modules=targets, **dropout)})"
+        config = _call("LoraConfig", r=recipe.lora, target_modules=targets, **dropout)
+        yield f"model = get_peft_model(model, {config})"
     kernels = {"rope": False, "swiglu": False, "rms_norm": recipe.fused_norms}
     kernels |= {
         "cross_entropy": recipe.loss == "fused",

@@ -16,6 +16,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cached_property
+from itertools import chain, pairwise, repeat
 from typing import Any, Generic, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -60,9 +61,10 @@ class Editor(Generic[Trait]):
         self.names = list(graph.names)
         self._ops: list[int] = graph.op_index.tolist()
         self._recipes: dict[Recipe, int] = {}
-        edges = list(map(Port, graph.input_node.tolist(), graph.input_port.tolist()))
-        starts = graph.input_start.tolist()
-        self._edges = [edges[starts[node] : starts[node + 1]] for node in self.nodes]
+        # Port's own constructor is Python, and takes three times as long.
+        pairs = zip(graph.input_node.tolist(), graph.input_port.tolist(), strict=True)
+        edges = list(map(tuple.__new__, repeat(Port), pairs))
+        self._edges = [edges[start:end] for start, end in pairwise(graph.input_start.tolist())]
         self._output_names = list(graph.output_names or [()] * len(graph))
         self._output_counts: list[int] = np.diff(graph.output_start).tolist()
         self._labels = {name: list(column) for name in LABELS if (column := getattr(graph, name))}
@@ -84,10 +86,15 @@ class Editor(Generic[Trait]):
         return [node for node, own in enumerate(self._traits) if own == trait]
 
     def inputs(self, node: int) -> list[Port]:
-        return [self._current(source) for source in self._edges[node] if source.port != CONTROL]
+        edges = self._edges[node]
+        if edges and edges[-1].port == CONTROL:
+            edges = [source for source in edges if source.port != CONTROL]
+        return list(map(self._current, edges) if self._moved else edges)
 
     def waits_for(self, node: int) -> list[int]:
-        return [self._current(source).node for source in self._edges[node] if source.port == CONTROL]
+        if not (edges := self._edges[node]) or edges[-1].port != CONTROL:  # they follow the inputs
+            return []
+        return [self._current(source).node for source in edges if source.port == CONTROL]
 
     def outputs(self, node: int) -> list[Port]:
         return [Port(node, port) for port in range(self._output_counts[node])]
@@ -110,6 +117,11 @@ class Editor(Generic[Trait]):
         if column := self._labels.get(_COLUMNS[label]):
             return column[node]
         return self._graph.layer_at(self._like[node]) if label == "layer" else () if label == "roles" else ""
+
+    def labels(self, label: str) -> list[Any]:
+        """Of all nodes that were there before the edit."""
+        column = self._labels.get(_COLUMNS[label])
+        return column[: len(self.nodes)] if column else [self.label(node, label) for node in self.nodes]
 
     def runs(self, node: int) -> tuple[str, int]:
         """Where and how often: the device that it asks for, and its repeats."""
@@ -163,7 +175,8 @@ class Editor(Generic[Trait]):
             self._ops[node] = op
         if inputs or more_inputs:
             waits = [Port(other, CONTROL) for other in self.waits_for(node)]
-            self._edges[node] = [*(inputs or self.inputs(node)), *more_inputs, *waits]
+            edges = *(inputs or self.inputs(node)), *more_inputs, *waits
+            self._edges[node] = sorted(edges, key=lambda source: source.port == CONTROL)
         if more_outputs:
             self._output_names[node] = (*map(self.tensor_name, self.outputs(node)), *more_outputs)
             self._output_counts[node] += len(more_outputs)
@@ -262,7 +275,8 @@ class Editor(Generic[Trait]):
     def forget_waits_for(self, nodes: Collection[int]) -> None:
         """No node waits for these any more."""
         for edges in self._edges:
-            edges[:] = [edge for edge in edges if edge.port != CONTROL or edge.node not in nodes]
+            if edges and edges[-1].port == CONTROL:
+                edges[:] = [edge for edge in edges if edge.port != CONTROL or edge.node not in nodes]
 
     def _current(self, tensor: Port) -> Port:
         while tensor in self._moved:
@@ -270,7 +284,9 @@ class Editor(Generic[Trait]):
         return tensor
 
     def _replay(self) -> _Replay:
-        graph, edges = self._graph, [self._current(source) for row in self._edges for source in row]
+        graph, edges = self._graph, list(chain.from_iterable(self._edges))
+        if moved := self._moved:
+            edges = [self._current(source) if source in moved else source for source in edges]
         columns: dict[str, Any] = self._labels
         whole = Graph(
             names=self.names,

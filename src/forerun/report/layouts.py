@@ -21,19 +21,14 @@ def _fleet(choice: TrainingChoice) -> str:
     return f"{choice.devices}x{choice.device}" if choice.devices > 1 else choice.device
 
 
-def _settings(choice: TrainingChoice) -> str:
-    return ", ".join([*choice.changes_training, *choice.steps]) or "nothing"
-
-
 def _layout(choice: TrainingChoice) -> str:
-    return Layout(**choice.layout).flags if choice.devices > 1 else ""
+    return " ".join([choice.engine, *(f"{axis}{size}" for axis, size in choice.layout.items() if size > 1)])
 
 
-def _briefly(choice: TrainingChoice) -> str:
-    if choice.devices == 1:
-        return _settings(choice)
-    sizes = " ".join(f"{axis}{size}" for axis, size in choice.layout.items() if size > 1)
-    return f"{choice.engine} {sizes}"
+def _recomputed(choice: TrainingChoice) -> str:
+    policy = choice.settings.get("recompute", "")
+    layers = choice.settings.get("recompute_layers") or ("," in policy and policy.count("full"))
+    return f"{layers} layers" if layers else str(policy)
 
 
 _COLUMNS: dict[str, Callable[[TrainingChoice], object]] = {
@@ -45,12 +40,20 @@ _COLUMNS: dict[str, Callable[[TrainingChoice], object]] = {
     "hours": lambda each: each.hours and per_second(each.hours),
     "cost": lambda each: each.cost and money(each.cost),
 }
+_OF_ONE_DEVICE: dict[str, Callable[[TrainingChoice], object]] = {
+    "micro-batch": lambda each: each.settings.get("micro_batch"),
+    "loss": lambda each: each.settings.get("loss"),
+    "recompute": _recomputed,
+}
+_CHANGES: dict[str, Callable[[TrainingChoice], object]] = {
+    "changes the training": lambda each: "".join(each.changes_training[-1:])
+}
 
 
 def _lines(best: TrainingChoice) -> Iterator[tuple[str, str]]:
     if best.changes_training:
-        yield "changes", f"{' and '.join(best.changes_training)}, so the result of training differs"
-    yield "turn on", _settings(best)
+        yield "change to", f"{' with '.join(best.changes_training)}, which changes the result of training"
+    yield "turn on", "; ".join(best.steps) or "nothing" + " else" * bool(best.changes_training)
     ends = " to ".join(map(format_time, best.latency_range_ns or ()))
     doubt = ", which rests on a guess" * best.inaccurate
     yield "step time", format_time(best.latency_ns) + (f" (likely {ends})" if ends else "") + doubt
@@ -66,16 +69,14 @@ def layouts_summary(result: TrainingRecommendation, in_detail: bool = False) -> 
     if best.changes_training:
         title = f"{result.model} fits on {_fleet(best)} only if the training is changed"
     else:
-        how = f" with --engine {best.engine} {_layout(best)}" if best.devices > 1 else ""
+        how = f" with --engine {best.engine} {Layout(**best.layout).flags}" if best.devices > 1 else ""
         title = f"Train {result.model} on {_fleet(best)}{how}"
     columns = {name: cell for name, cell in _COLUMNS.items() if any(map(cell, choices))}
     if len(set(map(_fleet, choices))) > 1:
         columns = {"devices": _fleet, **columns}
-    if any(each.changes_training for each in choices):
-        columns["training"] = lambda each: "changed" if each.changes_training else "as asked"
-    columns["settings" if best.devices == 1 else "layout"] = _briefly
-    if in_detail and best.devices > 1:
-        columns["settings"] = _settings
+    words = _OF_ONE_DEVICE if all(each.devices == 1 for each in choices) else {"layout": _layout}
+    words = words | _CHANGES | ({"settings": lambda each: ", ".join(each.steps)} if in_detail else {})
+    columns |= {name: cell for name, cell in words.items() if any(map(cell, choices))}
     rows = [[str(cell(each) or "") for cell in columns.values()] for each in choices]
     left = [at for at, name in enumerate(columns) if name not in _COLUMNS]
     lines = list(note_lines(result.notes, in_detail))

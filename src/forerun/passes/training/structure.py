@@ -106,9 +106,9 @@ class Step:
 
     def __init__(self, editor: Editor[Any], kind: Callable[[Any], Kind] = lambda trait: trait) -> None:
         self.editor = editor
-        self.kind = [kind(editor.trait(node)) for node in editor.nodes]
-        self.inputs = [editor.inputs(node) for node in editor.nodes]
-        self.phase: list[str] = [editor.label(node, "phase") for node in editor.nodes]
+        self.kind = list(map(kind, map(editor.trait, editor.nodes)))
+        self.inputs = list(map(editor.inputs, editor.nodes))
+        self.phase: list[str] = editor.labels("phase")
         self.weight_of: dict[int, int] = {}
         """By node that gives a weight, a view of one or a converted one: that weight."""
         for node, inputs in enumerate(self.inputs):
@@ -185,15 +185,15 @@ def prune(workload: Workload) -> Workload:
 def _prune(editor: Editor[Kind]) -> None:
     step = Step(editor)
     needed = {tensor.node for tensor in editor.results if tensor.port != CONTROL}
+    needed.update(node for node, port in editor.results if port == CONTROL and step.phase[node] != "backward")
+    needed.update(step.nodes_of("matrix", "weight", "stored", "update"))
     for node in reversed(editor.nodes):
-        kind, has_effect = step.kind[node], Port(node, CONTROL) in editor.results
-        if kind in ("matrix", "weight", "stored", "update") or (
-            has_effect and step.phase[node] != "backward"
-        ):
-            needed.add(node)
-        if node in needed and kind != "hold":
-            needed.update(tensor.node for tensor in step.inputs[node])
-            needed.update(other for other in editor.waits_for(node) if step.kind[other] != "hold")
+        if node in needed and step.kind[node] != "hold":
+            for tensor in step.inputs[node]:
+                needed.add(tensor.node)
+            for other in editor.waits_for(node):
+                if step.kind[other] != "hold":
+                    needed.add(other)
     saved, given_up = set[Port](), set[Port]()
     for node in range(step.backward_start, len(step.kind)):
         if step.phase[node] == "backward" and step.kind[node] != "hold":
