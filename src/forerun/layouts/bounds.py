@@ -16,6 +16,9 @@ from forerun.estimate.training.schedules import actions_of, chunks_of
 from forerun.estimate.training.state import State
 from forerun.estimate.training.step import Plan
 from forerun.estimate.training.units import MicroBatch, Parameter
+from forerun.graph.graph import per_op
+from forerun.hardware.cluster import Device
+from forerun.schedule.timeline import Timeline
 
 Needs = NDArray[np.float64]
 """Three rows, by unit: the time of its passes, the bytes that it saves, and those that its backward adds."""
@@ -45,29 +48,98 @@ class Share(NamedTuple):
         return self.micro_batch / (self.tp * self.cp)
 
 
-def needs_of(micro_batch: MicroBatch) -> Needs:
-    rows = (
-        (unit.forward.time.total_ns + unit.backward.time.total_ns, unit.saved_bytes, unit.backward.rise_bytes)
-        for unit in micro_batch.units
-    )
-    return np.array(list(rows), np.float64).T
+class Bounds:
+    """They get tighter with each rank and each step that is simulated."""
+
+    def __init__(self, units: int, device: Device) -> None:
+        self._units, self._device = units, device
+        self.simulated: dict[Share, MicroBatch] = {}
+        self._exact: dict[Share, Needs] = {}
+        self._least: dict[Share, Needs] = {}
+        self._parameters: dict[tuple[int, object], Sequence[Parameter]] = {}
+        """By `tp` and the rest of a share."""
+        self._resident: dict[tuple[object, ...], int] = {}
+        self._copying_ns: dict[tuple[object, ...], int] = {}
+        self._sending_ns: dict[tuple[object, ...], int] = {}
+        """What FSDP adds to each micro-batch on the device, and on its busiest network."""
+
+    def add_rank(self, share: Share, micro_batch: MicroBatch) -> None:
+        rows = [
+            (
+                unit.forward.time.total_ns + unit.backward.time.total_ns,
+                unit.saved_bytes,
+                unit.backward.rise_bytes,
+            )
+            for unit in micro_batch.units
+        ]
+        self.simulated[share], self._exact[share] = micro_batch, np.array(rows, np.float64).T
+        self._parameters[share.tp, share.rest] = micro_batch.parameters
+        for other, least in self._least.items():
+            if other.is_finer_than(share):
+                np.maximum(least, self._scaled(share, other), out=least)
+
+    def add_step(self, plan: Plan, timeline: Timeline) -> None:
+        if _gathers_each(plan):
+            program, count = timeline.program, plan.micro_batches
+            copies = np.flatnonzero(per_op(program.graph, lambda op: op.type == "copy")[program.nodes])
+            self._copying_ns[_share_of_weights(plan)] = int(timeline.run.duration_ns[copies].sum()) // count
+            self._sending_ns[_sharding(plan)] = int(timeline.loads.queue_ns[0, 1:].max(initial=0)) // count
+
+    def _scaled(self, known: Share, share: Share) -> Needs:
+        """Recomputation only adds time, but nothing follows for its memory."""
+        least = self._exact[known] * (share.samples / known.samples * (1 - _LUCK))
+        least[1:] *= share.policy == known.policy
+        return least
+
+    def needs(self, shares: Sequence[Share], policies: Sequence[str]) -> Needs:
+        """The least of a rank whose units have these policies, for each of which there is a share."""
+        for share in (share for share in shares if share not in self._least):
+            coarser = (self._scaled(known, share) for known in self._exact if share.is_finer_than(known))
+            self._least[share] = np.max([np.zeros((3, self._units)), *coarser], axis=0)
+        first, *other = (self._exact.get(share, self._least[share]) for share in shares)
+        return np.where([each == shares[0].policy for each in policies], first, *other) if other else first
+
+    def least_time_ns(self, needs: Needs, plan: Plan) -> float:
+        """A stage does all its passes, after the first micro-batch gets there and before the last is back."""
+        stages, count = plan.layout.pp, plan.micro_batches
+        if stages > 1:
+            chunks = _by_chunk(needs[0], plan) + 2 * plan.pass_ns
+            earlier = chunks[:stages].cumsum() - chunks[:stages]
+            return float((earlier + chunks.reshape(-1, stages).sum(0) * count).max()) + plan.host_ns
+        each_ns = float(needs[0].sum())
+        if _gathers_each(plan):
+            each_ns += self._copying_ns.get(_share_of_weights(plan), 0)
+            each_ns = max(each_ns, self._sending_ns.get(_sharding(plan), 0))
+        return each_ns * count + plan.host_ns
+
+    def overflows(self, needs: Needs, plan: Plan, share: Share) -> bool:
+        """Whether the first stage or the last has no room for its first backward pass."""
+        sizes = (tp for tp in range(share.tp, 0, -1) if (tp, share.rest) in self._parameters)
+        if not (tp := next((tp for tp in sizes if not share.tp % tp), None)):
+            return False
+        for stage in {0, plan.layout.pp - 1}:
+            key = tp, share.rest, _sharding(plan), plan.virtual_stages, plan.micro_batches > 1, stage
+            if key not in self._resident:
+                own = {unit for chunk in plan.chunks(self._units)[stage :: plan.layout.pp] for unit in chunk}
+                parameters = [
+                    each for each in self._parameters[tp, share.rest] if own.intersection(each.units)
+                ]
+                self._resident[key] = _resident_bytes(parameters, share.tp // tp, plan)
+            if self._device.excess_bytes(self._resident[key] + int(_live_bytes(needs, plan, stage))) > 0:
+                return True
+        return False
 
 
-def least_needs(share: Share, known: Share, needs: Needs) -> Needs:
-    """Recomputation only adds time, but nothing follows for its memory."""
-    least = needs * (share.samples / known.samples * (1 - _LUCK))
-    least[1:] *= share.policy == known.policy
-    return least
+def _gathers_each(plan: Plan) -> bool:
+    return plan.recipe.zero == 3 and plan.layout.pp == 1
 
 
-def least_time_ns(needs: Needs, plan: Plan) -> float:
-    """A stage does all its passes, after the first micro-batch reaches it and before the last gets back."""
-    stages = plan.layout.pp
-    if stages == 1:
-        return float(needs[0].sum()) * plan.micro_batches + plan.host_ns
-    chunks = _by_chunk(needs[0], plan) + 2 * plan.pass_ns
-    earlier = chunks[:stages].cumsum() - chunks[:stages]
-    return float((earlier + chunks.reshape(-1, stages).sum(0) * plan.micro_batches).max()) + plan.host_ns
+def _share_of_weights(plan: Plan) -> tuple[object, ...]:
+    return plan.layout.tp, plan.layout.ep, plan.layout.pp
+
+
+def _sharding(plan: Plan) -> tuple[object, ...]:
+    return *_share_of_weights(plan), plan.layout.stage, plan.recipe.zero, plan.recipe.shard_size
 
 
 def _by_chunk(values: Needs, plan: Plan) -> Needs:
@@ -79,20 +151,7 @@ def _starts(layers: int, chunks: int) -> NDArray[np.int64]:
     return np.array([chunk.start for chunk in chunks_of(layers, chunks)])
 
 
-def state_of(plan: Plan) -> tuple[object, ...]:
-    """All that decides how its parameters are shared out."""
-    layout, recipe = plan.layout, plan.recipe
-    sizes = layout.tp, layout.ep, layout.stage, layout.pp, plan.virtual_stages
-    return *sizes, recipe.zero, recipe.shard_size, plan.micro_batches > 1
-
-
-def traffic_of(plan: Plan) -> tuple[object, ...] | None:
-    """Plans for which this is the same send the same in each micro-batch."""
-    return state_of(plan)[:-1] if plan.recipe.zero == 3 and plan.layout.pp == 1 else None
-
-
-def least_live_bytes(needs: Needs, plan: Plan, stage: int) -> float:
-    """What a stage holds in its first backward pass."""
+def _live_bytes(needs: Needs, plan: Plan, stage: int) -> float:
     stages, count = plan.layout.pp, plan.micro_batches
     if stages == 1:
         return float(needs[1].sum() + needs[2, -1])
@@ -101,24 +160,20 @@ def least_live_bytes(needs: Needs, plan: Plan, stage: int) -> float:
 
 
 @lru_cache(4096)
-def _in_flight(schedule: str, stage: int, stages: int, virtual_stages: int, count: int) -> list[int]:
+def _in_flight(schedule: str, stage: int, stages: int, virtual_stages: int, count: int) -> NDArray[np.int64]:
+    """The chunk of each forward pass that comes before any backward pass."""
     actions = actions_of(schedule, stage, stages, virtual_stages, count)
-    return [action.chunk for action in takewhile(lambda action: not action.is_backward, actions)]
+    return np.array([action.chunk for action in takewhile(lambda action: not action.is_backward, actions)])
 
 
-def least_resident_bytes(
-    parameters: Sequence[Parameter], parts: int, plan: Plan, units: int, stage: int
-) -> int:
+def _resident_bytes(parameters: Sequence[Parameter], parts: int, plan: Plan) -> int:
     """If all parameters but the experts' are cut into so many parts, with no padding."""
-    own = {unit for chunk in plan.chunks(units)[stage :: plan.layout.pp] for unit in chunk}
 
     def cut(each: Parameter, parts: int) -> Parameter:
         elements, size, state = (n // parts for n in (each.elements, each.weight_bytes, each.state_bytes))
-        return each._replace(rows=elements or 1, elements=elements or 1, weight_bytes=size, state_bytes=state)
+        return Parameter(each.units, elements or 1, elements or 1, size, each.is_expert, state)
 
-    shares = [
-        cut(each, 1 if each.is_expert else parts) for each in parameters if own.intersection(each.units)
-    ]
+    shares = [cut(each, 1 if each.is_expert else parts) for each in parameters]
     state = State(shares, plan.recipe, plan.layout, plan.micro_batches)
     size = sum(state.resident_bytes().values())
     if state.reduces_each and plan.micro_batches > 1:

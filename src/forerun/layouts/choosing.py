@@ -14,7 +14,6 @@ from forerun.estimate.options import Options, bound
 from forerun.estimate.parallel import global_batch
 from forerun.estimate.training.planning import divisors
 from forerun.graph.mesh import nearest
-from forerun.graph.quantisation import QUANTISED
 from forerun.graph.recipe import Layout, flag_of
 from forerun.graph.workload import Model, Workload
 from forerun.hardware.cluster import MAX_ALIKE, Cluster
@@ -22,12 +21,12 @@ from forerun.hardware.network import Fleet
 from forerun.hardware.targets import load_any_cluster
 from forerun.layouts.launching import in_words, launch_text, predict_flags
 from forerun.layouts.search import Found, Search
-from forerun.layouts.space import Settings
+from forerun.layouts.space import Settings, fixes_split, is_tuned
 from forerun.passes.training.choices import recipe_of
 from forerun.results.layouts import TrainingChoice, TrainingRecommendation
 from forerun.results.prediction import Prediction
 
-_SHOWN = 5
+_SHOWN = 3
 _RANK = 16
 _MOST_DOUBLINGS = 8
 _SEARCHED = (
@@ -150,11 +149,12 @@ def _engines(question: Question, site: Site) -> list[str]:
         return ["eager"]
     workload = question.bound(engine="fsdp")
     recipe = recipe_of(workload.bindings)
-    is_tuned = recipe.lora or recipe.freeze or recipe.trainable or workload.bindings.dtype in QUANTISED[1:]
+    is_whole = workload.is_architecture and workload.heads and not is_tuned(recipe)
+    is_split = fixes_split(workload.bindings)
     can_run = {
-        "megatron": workload.heads and workload.is_architecture and given.get("zero", 0) < 2,
+        "megatron": (is_whole or is_split) and given.get("zero", 0) < 2,
         "fsdp": recipe.zero >= 2 and "tp" not in recipe.overlap,
-        "eager": is_tuned or not (workload.heads and workload.is_architecture) or given.get("zero") == 0,
+        "eager": not is_split and (not is_whole or given.get("zero") == 0),
     }
     return [engine for engine, can in can_run.items() if can] or ["fsdp"]
 
@@ -267,4 +267,4 @@ def _notes(question: Question, best: _Option, options: Sequence[_Option]) -> Ite
     shown = {_engine(each.found) for each in options if each.site is best.site}
     for engine in _engines(question, best.site) if "engine" not in question.given else ():
         if engine not in shown:
-            yield f"no layout with --engine {engine} is as fast as these; add that flag to see its best"
+            yield f"nothing that fits with --engine {engine} is as fast; add that flag to see its best"

@@ -182,6 +182,7 @@ def _transformers(space: Space, plan: Plan, left: dict[str, Any]) -> Iterator[st
         "cross_entropy": recipe.loss == "fused",
         "fused_linear_cross_entropy": recipe.loss == "chunked",
     }
+    is_sharded = recipe.zero >= 2 and plan.layout.dp > 1
     arguments: dict[str, object] = {
         "per_device_train_batch_size": recipe.micro_batch,
         "gradient_accumulation_steps": plan.micro_batches,
@@ -190,14 +191,14 @@ def _transformers(space: Space, plan: Plan, left: dict[str, Any]) -> Iterator[st
         "bf16": left.get("autocast") == "bfloat16",
         "fp16": left.get("autocast") == "float16",
         "torch_compile": recipe.fuses,
+        "fsdp": is_sharded,
+        "fsdp_config": is_sharded and {"reshard_after_forward": recipe.zero == 3},
         "use_liger_kernel": any(kernels.values()),
         "liger_kernel_config": any(kernels.values()) and kernels,
     }
     yield f"arguments = {_call('TrainingArguments', **{name: on for name, on in arguments.items() if on})}"
     _said(left, "micro_batch", "loss", "fused_norms", "lora", "lora_targets", "lora_dropout", "autocast")
-    _said(left, *["optim"] * (recipe.optim in _TRAINER_OPTIMIZERS), zero=(0,))
-    if recipe.zero and plan.layout.dp > 1:
-        left["zero"] = recipe.zero
+    _said(left, *["optim"] * (recipe.optim in _TRAINER_OPTIMIZERS), zero=(0, 2, 3))
 
 
 def in_words(found: Found) -> Iterator[str]:

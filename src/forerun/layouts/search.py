@@ -10,8 +10,6 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import NamedTuple
 
-import numpy as np
-
 from forerun.errors import InputError
 from forerun.estimate.pricing import Pricing
 from forerun.estimate.training.planning import plan_of
@@ -19,8 +17,7 @@ from forerun.estimate.training.predicting import Rank, simulate_step, with_host
 from forerun.estimate.training.step import Plan
 from forerun.graph.workload import Workload
 from forerun.hardware.network import Fleet
-from forerun.layouts import bounds
-from forerun.layouts.bounds import Needs, Share
+from forerun.layouts.bounds import Bounds, Share
 from forerun.layouts.space import Candidate, Settings, Space
 from forerun.passes.driver import bind
 from forerun.passes.training.driver import accumulates
@@ -39,8 +36,12 @@ class Found(NamedTuple):
 
 class _Trial(NamedTuple):
     candidate: Candidate
-    levels: Sequence[Settings] = ({},)
+    levels: Sequence[Settings]
     """What it recomputes, and then what it will if that does not fit."""
+    policies: Sequence[str]
+    """By unit."""
+    shares: Sequence[Share]
+    """One for each of those policies."""
     is_simulated: bool = False
     prediction: Prediction | None = None
 
@@ -53,19 +54,17 @@ class Search:
     def __init__(
         self, workload: Workload, fleet: Fleet, pricing: Pricing, predict: Callable[[Settings], Prediction]
     ) -> None:
-        self.workload, self.fleet, self._pricing, self._predict = workload, fleet, pricing, predict
-        self.space = Space(workload, fleet)
+        self._workload, self._fleet, self._pricing, self._predict = workload, fleet, pricing, predict
+        self._space = Space(workload, fleet)
         self.refusals: list[InputError] = []
         self.has_overflowed = False
         """Whether any candidate could be run but for its memory."""
-        self._candidates = list(self.space.candidates())
+        self._candidates = list(self._space.candidates())
         self._largest = max((each.plan.recipe.micro_batch for each in self._candidates), default=1)
-        self._ranks: dict[Share, Rank | None] = {}
-        self._known: dict[Share, Needs] = {}
-        self._least: dict[Share, Needs] = {}
-        self._resident: dict[tuple[object, ...], int] = {}
-        self._traffic_ns: dict[object, int] = {}
-        """How long the network is busy with each micro-batch's weights and gradients."""
+        self._bounds = Bounds(self._space.layers + 2, fleet.device)
+        self._refused = set[Share]()
+        self._rank: Rank | None = None
+        """Any one, for its costs and its engine."""
         self._queue: list[tuple[float, int, _Trial]] = []
         self._order = count()
 
@@ -73,16 +72,16 @@ class Search:
         """Best first, with one for each layout and kind of loss. Between them come bounds on the next."""
         done = set[tuple[object, ...]]()
         for candidate in self._candidates:
-            self._push(0, _Trial(candidate))
+            self._push(0, self._trial(candidate, [{}]))
         while self._queue:
             time_ns, order, trial = heappop(self._queue)
             plan = trial.candidate.plan
-            if (kind := (plan.layout, plan.recipe.loss)) in done:
+            if (kind := (plan.layout, plan.recipe.loss)) in done or self._refused.intersection(trial.shares):
                 continue
             if trial.prediction:
                 done.add(kind)
                 plan = plan._replace(recipe=plan.recipe._replace(**trial.levels[0]))
-                yield time_ns, Found(self.space, trial.settings, plan, trial.prediction)
+                yield time_ns, Found(self._space, trial.settings, plan, trial.prediction)
                 continue
             yield time_ns, None
             try:
@@ -97,125 +96,91 @@ class Search:
         except InputError as error:
             return error
         return InputError(
-            f"{self.workload.bindings.engine} cannot run {self.workload.name} with these sizes on "
-            f"{self.fleet.size:,} devices; leave out some of the flags that fix its layout"
+            f"{self._workload.bindings.engine} cannot run {self._workload.name} with these sizes on "
+            f"{self._fleet.size:,} devices; leave out some of the flags that fix its layout"
         )
 
     def _push(self, time_ns: float, trial: _Trial, order: int | None = None) -> None:
         heappush(self._queue, (time_ns, next(self._order) if order is None else order, trial))
 
+    def _trial(self, candidate: Candidate, levels: Sequence[Settings]) -> _Trial:
+        recipe, layout, micro_batches = candidate.plan[:3]
+        if levels[0]:
+            layers = policies_of(recipe._replace(**levels[0]), self._space.layers)
+            policies = [layers[0], *layers, layers[-1]]
+        else:
+            policies = [_AS_GIVEN if self._workload.bindings.recompute else "none"] * (self._space.layers + 2)
+        experts = layout.expert_ranks if self._space.experts else layout.ep
+        rest = accumulates(recipe, layout, micro_batches), recipe.loss, experts
+        own = layout.tp, layout.cp, recipe.micro_batch, "tp" in recipe.overlap and layout.tp > 1
+        shares = [Share(*own, policy, rest) for policy in sorted(set(policies), reverse=True)]
+        return _Trial(candidate, levels, policies, shares)
+
     def _advance(self, time_ns: float, order: int, trial: _Trial) -> None:
+        plan = with_host(trial.candidate.plan, self._rank) if self._rank else trial.candidate.plan
+        needs = self._bounds.needs(trial.shares, trial.policies)
         if trial.is_simulated:
             prediction = self._predict(trial.settings)
             if max(outcome_of(prediction).excess_bytes) <= 0:
-                return self._push(prediction.latency_ns, trial._replace(prediction=prediction), order)
-            return self._recompute_more(time_ns, trial)
-        shares = self._shares(trial)
-        if any(self._ranks.get(share, True) is None for share in shares):
-            return None
-        needs = self._needs(trial, shares)
-        plan = self._plan(trial)
-        traffic_ns = self._traffic_ns.get(bounds.traffic_of(plan), 0) * plan.micro_batches
-        if (least_ns := max(bounds.least_time_ns(needs, plan), traffic_ns)) > time_ns:
-            return self._push(least_ns, trial, order)
-        if self._overflows(trial.candidate.plan, shares[0], needs):
-            return self._recompute_more(time_ns, trial)
-        if unknown := [share for share in shares if share not in self._ranks]:
-            self._push(time_ns, trial, order)
-            return self._learn(unknown[0], trial.candidate)
-        if (step_ns := self._step_ns(trial)) is not None:
-            return self._push(step_ns, trial._replace(is_simulated=True), order)
-        if not trial.levels[2:] or self._step_ns(trial._replace(levels=trial.levels[-1:])) is not None:
+                self._push(prediction.latency_ns, trial._replace(prediction=prediction), order)
+            else:
+                self._recompute_more(time_ns, trial)
+        elif (least_ns := self._bounds.least_time_ns(needs, plan)) > time_ns:
+            self._push(least_ns, trial, order)
+        elif self._bounds.overflows(needs, plan, trial.shares[0]):
             self._recompute_more(time_ns, trial)
-        return None
+        elif unknown := [share for share in trial.shares if share not in self._bounds.simulated]:
+            self._push(time_ns, trial, order)
+            self._learn(unknown[0], trial.candidate)
+        elif (step_ns := self._step_ns(trial)) is not None:
+            self._push(step_ns, trial._replace(is_simulated=True), order)
+        else:
+            self._recompute_more(time_ns, trial)
 
     def _recompute_more(self, time_ns: float, trial: _Trial) -> None:
         self.has_overflowed, candidate = True, trial.candidate
-        for levels in [trial.levels[1:]] if trial.levels[0] else self.space.recomputations(candidate.plan):
-            if levels:
-                self._push(time_ns, _Trial(candidate, levels))
+        for levels in [trial.levels[1:]] if trial.levels[0] else self._space.recomputations(candidate.plan):
+            if levels and not self._is_hopeless(self._trial(candidate, levels[-1:])):
+                self._push(time_ns, self._trial(candidate, levels))
 
-    def _policies(self, trial: _Trial) -> list[str]:
-        """For each unit."""
-        if self.workload.bindings.recompute or not trial.levels[0]:
-            return [_AS_GIVEN if self.workload.bindings.recompute else "none"] * (self.space.layers + 2)
-        layers = policies_of(trial.candidate.plan.recipe._replace(**trial.levels[0]), self.space.layers)
-        return [layers[0], *layers, layers[-1]]
-
-    def _shares(self, trial: _Trial) -> list[Share]:
-        """One for each policy of its layers."""
-        plan = trial.candidate.plan
-        recipe, layout = plan.recipe, plan.layout
-        experts = layout.expert_ranks if self.space.experts else layout.ep
-        rest = accumulates(recipe, layout, plan.micro_batches), recipe.loss, experts
-        own = layout.tp, layout.cp, recipe.micro_batch, "tp" in recipe.overlap and layout.tp > 1
-        return [Share(*own, policy, rest) for policy in sorted(set(self._policies(trial)), reverse=True)]
-
-    def _plan(self, trial: _Trial) -> Plan:
-        rank = next(filter(None, self._ranks.values()), None)
-        return with_host(trial.candidate.plan, rank) if rank else trial.candidate.plan
-
-    def _needs(self, trial: _Trial, shares: Sequence[Share]) -> Needs:
-        for share in (share for share in shares if share not in self._least):
-            coarser = (each for each in self._known.items() if share.is_finer_than(each[0]))
-            least = [np.zeros((3, self.space.layers + 2)), *(bounds.least_needs(share, *e) for e in coarser)]
-            self._least[share] = self._known[share] if share in self._known else np.max(least, axis=0)
-        if len(shares) == 1:
-            return self._least[shares[0]]
-        is_first = np.array(self._policies(trial)) == shares[0].policy
-        return np.where(is_first, self._least[shares[0]], self._least[shares[1]])
-
-    def _overflows(self, plan: Plan, share: Share, needs: Needs) -> bool:
-        alike = (each for each in self._known if each.rest == share.rest and not share.tp % each.tp)
-        if not (known := max(alike, key=lambda each: each.tp, default=None)) or not (
-            rank := self._ranks[known]
-        ):
-            return False
-        for stage in {0, plan.layout.pp - 1}:
-            key = known.tp, share.rest, bounds.state_of(plan), stage
-            if key not in self._resident:
-                self._resident[key] = bounds.least_resident_bytes(
-                    rank.micro_batch.parameters, share.tp // known.tp, plan, needs.shape[1], stage
-                )
-            size = self._resident[key] + int(bounds.least_live_bytes(needs, plan, stage))
-            if self.fleet.device.excess_bytes(size) > 0:
-                return True
-        return False
+    def _is_hopeless(self, trial: _Trial) -> bool:
+        needs = self._bounds.needs(trial.shares, trial.policies)
+        return self._bounds.overflows(needs, trial.candidate.plan, trial.shares[0])
 
     def _learn(self, share: Share, candidate: Candidate) -> None:
         """Simulate this rank or, first, a coarser one, which may rule out many."""
-        given, largest = self.workload.bindings, share._replace(micro_batch=self._largest)
-        coarser = largest._replace(cp=given.cp or 1)
-        tp = given.tp or 1
-        coarsest = coarser._replace(tp=tp, overlaps=share.overlaps and tp > 1)
-        share = next(each for each in (coarsest, coarser, largest, share) if each not in self._ranks)
-        plan, settings = candidate.plan, candidate.settings | {"micro_batch": share.micro_batch}
+        given, plan = self._workload.bindings, candidate.plan
+        coarser = share._replace(cp=given.cp or 1, micro_batch=self._largest)
+        coarsest = coarser._replace(tp=given.tp or 1, overlaps=share.overlaps and (given.tp or 1) > 1)
+        tried = self._bounds.simulated.keys() | self._refused
+        share = next(each for each in (coarsest, coarser, share) if each not in tried)
         layout = plan.layout._replace(tp=share.tp, cp=share.cp)
-        layout = layout._replace(ep=plan.layout.expert_ranks) if self.space.experts else layout
+        layout = layout._replace(ep=plan.layout.expert_ranks) if self._space.experts else layout
+        settings = candidate.settings | {"micro_batch": share.micro_batch}
         settings |= {axis: size if size > 1 else None for axis, size in layout._asdict().items()}
-        settings |= {} if share.policy == _AS_GIVEN else {"recompute": share.policy}
+        workload = self._with(settings | ({} if share.policy == _AS_GIVEN else {"recompute": share.policy}))
+        plan = plan._replace(recipe=plan.recipe._replace(micro_batch=share.micro_batch), layout=layout)
         batch = share.micro_batch * layout.dp * plan.micro_batches
-        self._ranks[share] = None
-        workload = self._with(settings)
-        if batch != self.space.batch and workload.model:
-            workload = bind(workload.model, replace(workload.bindings, dims={**given.dims, "batch": batch}))
-        recipe = plan.recipe._replace(micro_batch=share.micro_batch)
-        rank = Rank.of(workload, self.fleet, self._pricing, plan._replace(recipe=recipe, layout=layout))
-        self._ranks[share], self._known[share] = rank, bounds.needs_of(rank.micro_batch)
-        self._least.clear()
+        try:
+            if batch != self._space.batch and workload.model:
+                dims = {**given.dims, "batch": batch}
+                workload = bind(workload.model, replace(workload.bindings, dims=dims))
+            self._rank = Rank.of(workload, self._fleet, self._pricing, plan)
+        except InputError:
+            self._refused.add(share)
+            raise
+        self._bounds.add_rank(share, self._rank.micro_batch)
 
     def _with(self, settings: Settings) -> Workload:
-        return replace(self.workload, bindings=replace(self.workload.bindings, **settings))
+        return replace(self._workload, bindings=replace(self._workload.bindings, **settings))
 
     def _step_ns(self, trial: _Trial) -> int | None:
         """If it fits. Each layer runs as it does in the rank that has its policy throughout."""
-        ranks = {share.policy: rank for share in self._shares(trial) if (rank := self._ranks[share])}
-        units = [ranks[policy].micro_batch.units[at] for at, policy in enumerate(self._policies(trial))]
-        rank = next(iter(ranks.values()))
-        rank = replace(rank, micro_batch=rank.micro_batch._replace(units=units))
-        step = simulate_step(rank, plan := plan_of(self._with(trial.settings), self.fleet), self.fleet)
-        if traffic := bounds.traffic_of(plan):
-            self._traffic_ns[traffic] = (
-                int(step.timeline.loads.queue_ns[0, 1:].max(initial=0)) // plan.micro_batches
-            )
+        assert self._rank
+        own = {share.policy: self._bounds.simulated[share] for share in trial.shares}
+        units = [own[policy].units[at] for at, policy in enumerate(trial.policies)]
+        rank = replace(self._rank, micro_batch=own[trial.policies[0]]._replace(units=units))
+        plan = plan_of(self._with(trial.settings), self._fleet)
+        step = simulate_step(rank, plan, self._fleet)
+        self._bounds.add_step(plan, step.timeline)
         return step.timeline.makespan_ns if max(step.excess_bytes) <= 0 else None

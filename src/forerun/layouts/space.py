@@ -10,9 +10,9 @@ from forerun.estimate.parallel import global_batch
 from forerun.estimate.training.planning import MOST_PASSES, divisors
 from forerun.estimate.training.schedules import rounds_of
 from forerun.estimate.training.step import Plan
-from forerun.graph.recipe import Layout
+from forerun.graph.recipe import Layout, Recipe
 from forerun.graph.work import Attention, Weight, pieces
-from forerun.graph.workload import Workload
+from forerun.graph.workload import Bindings, Workload
 from forerun.hardware.network import Fleet
 from forerun.passes.training.choices import recipe_of
 from forerun.passes.training.sharding import experts_in
@@ -33,6 +33,16 @@ class Candidate(NamedTuple):
     plan: Plan
 
 
+def is_tuned(recipe: Recipe) -> bool:
+    """Whether only some weights train, for which neither Megatron nor torchtitan has a setting."""
+    return bool(recipe.lora or recipe.freeze or recipe.trainable)
+
+
+def fixes_split(given: Bindings) -> bool:
+    """Whether the user asked to share out more than the batch."""
+    return max(given.tp or 1, given.cp or 1, given.pp or 1, given.ep or 1) > 1
+
+
 class Space:
     def __init__(self, workload: Workload, fleet: Fleet) -> None:
         self.workload, self._fleet, self._given = workload, fleet, workload.bindings
@@ -47,7 +57,8 @@ class Space:
         in_head = (at for at in range(len(graph)) if graph.layer_at(at) in workload.heads)
         self._is_tied = self._has_head and not any(isinstance(graph.op_at(n).work, Weight) for n in in_head)
         self._is_megatron = self._recipe.style == "megatron"
-        self.splits_layers = self._recipe.style != "torch" and workload.is_architecture and self._heads > 0
+        is_titan = self._recipe.style == "fsdp" and (fixes_split(self._given) or not is_tuned(self._recipe))
+        self.splits_layers = (self._is_megatron or is_titan) and workload.is_architecture and self._heads > 0
         """Whether it is Megatron or torchtitan. Other programs only share out the batch."""
 
     def _values(self, name: str, tried: Sequence[Any]) -> Sequence[Any]:
@@ -127,7 +138,7 @@ class Space:
 
     def _others(self, layout: Layout) -> Iterator[Settings]:
         recipe, copies = self._recipe, layout.dp * layout.cp
-        stages = [1, 0] if self._is_megatron else [3, 2] if recipe.style == "fsdp" else [0, 2, 3]
+        stages = [1, 0] if self._is_megatron else [3, 2] if recipe.style == "fsdp" else [0, 3]
         if recipe.software == "megatron-lm" or copies == 1:
             stages = [recipe.zero]
         # torchtitan overlaps them only in compiled layers.
@@ -145,7 +156,7 @@ class Space:
 
     def _shard_sizes(self, layout: Layout, zero: int) -> list[int]:
         """HSDP shards over whole servers, and over all devices that share a sequence or the experts."""
-        if zero < 2 or self._recipe.style != "fsdp":
+        if zero < 2 or self._recipe.style != "fsdp" or not self.splits_layers:
             return []
         groups = self._fleet.server, layout.tp * layout.cp, layout.ep
         sizes = divisors(layout.dp * layout.cp)[-2:0:-1]

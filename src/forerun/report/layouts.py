@@ -14,6 +14,9 @@ from forerun.report.wording import note_lines
 from forerun.results.layouts import TrainingChoice, TrainingRecommendation
 from forerun.units import format_bytes, format_time
 
+_Columns = dict[str, Callable[[TrainingChoice], object]]
+
+_MOST_COLUMNS = 6
 _PROGRAMS = {"megatron": "Megatron's flags", "fsdp": "torchtitan's settings"}
 
 
@@ -31,7 +34,7 @@ def _recomputed(choice: TrainingChoice) -> str:
     return f"{layers} layers" if layers else str(policy)
 
 
-_COLUMNS: dict[str, Callable[[TrainingChoice], object]] = {
+_COLUMNS: _Columns = {
     "step": lambda each: format_time(each.latency_ns),
     "tokens/s": lambda each: each.tokens_per_second and per_second(each.tokens_per_second),
     "MFU": lambda each: each.mfu and f"{each.mfu:.0%}",
@@ -40,17 +43,17 @@ _COLUMNS: dict[str, Callable[[TrainingChoice], object]] = {
     "hours": lambda each: each.hours and per_second(each.hours),
     "cost": lambda each: each.cost and money(each.cost),
 }
-_OF_ONE_DEVICE: dict[str, Callable[[TrainingChoice], object]] = {
+_SETTINGS: _Columns = {
     "micro-batch": lambda each: each.settings.get("micro_batch"),
     "loss": lambda each: each.settings.get("loss"),
     "recompute": _recomputed,
 }
-_CHANGES: dict[str, Callable[[TrainingChoice], object]] = {
-    "changes the training": lambda each: "".join(each.changes_training[-1:])
-}
+_CHANGES: _Columns = {"changes the training": lambda each: "".join(each.changes_training[-1:])}
 
 
 def _lines(best: TrainingChoice) -> Iterator[tuple[str, str]]:
+    if best.devices > 1:
+        yield "layout", f"--engine {best.engine} {Layout(**best.layout).flags}"
     if best.changes_training:
         yield "change to", f"{' with '.join(best.changes_training)}, which changes the result of training"
     yield "turn on", "; ".join(best.steps) or "nothing" + " else" * bool(best.changes_training)
@@ -69,12 +72,13 @@ def layouts_summary(result: TrainingRecommendation, in_detail: bool = False) -> 
     if best.changes_training:
         title = f"{result.model} fits on {_fleet(best)} only if the training is changed"
     else:
-        how = f" with --engine {best.engine} {Layout(**best.layout).flags}" if best.devices > 1 else ""
-        title = f"Train {result.model} on {_fleet(best)}{how}"
+        title = f"Train {result.model} on {_fleet(best)}"
     columns = {name: cell for name, cell in _COLUMNS.items() if any(map(cell, choices))}
     if len(set(map(_fleet, choices))) > 1:
         columns = {"devices": _fleet, **columns}
-    words = _OF_ONE_DEVICE if all(each.devices == 1 for each in choices) else {"layout": _layout}
+    words: _Columns = {"layout": _layout} if any(each.devices > 1 for each in choices) else {}
+    # Beside a layout and costs, they would not fit a line.
+    words |= _SETTINGS if len(columns) + 2 * len(words) <= _MOST_COLUMNS else {}
     words = words | _CHANGES | ({"settings": lambda each: ", ".join(each.steps)} if in_detail else {})
     columns |= {name: cell for name, cell in words.items() if any(map(cell, choices))}
     rows = [[str(cell(each) or "") for cell in columns.values()] for each in choices]
