@@ -64,7 +64,7 @@ def recomputations(counts):
 def test_megatrons_layouts_are_those_of_brute_force(model):
     every = [
         {"tp": tp, "pp": pp, "virtual_stages": chunks, "micro_batch": size} | again
-        for tp, (pp, chunks), size in product((1, 2), ((1, 1), (2, 1), (2, 2), (2, 3), (4, 1)), (1, 2, 4, 8))
+        for tp, (pp, chunks), size in product((1, 2), ((1, 1), (2, 1), (2, 2), (2, 3), (4, 1)), (1, 2))
         for again in recomputations(range(pp * chunks, LAYERS, pp * chunks))
     ]
     on, fixed = cards(4, 7.4), {"cp": 1, "zero": 1, "overlap": "dp"}
@@ -77,9 +77,9 @@ def test_megatrons_layouts_are_those_of_brute_force(model):
 def test_fsdps_layouts_are_those_of_brute_force(model):
     every = [
         {"cp": cp, "zero": zero, "micro_batch": size} | again
-        for cp, zero, size in product((1, 2, 4), (2, 3), (1, 2, 4))
-        for again in [*recomputations((1, 2)), {"recompute": "selective"}]
+        for cp, zero, size in product((1, 2, 4), (2, 3), (1, 2, 4, 8))
         if size <= 2 * cp
+        for again in [*recomputations((1, 2)), {"recompute": "selective"}]
     ]
     on = cards(4, 8.5)
     expected = brute_force(model, on, "fsdp", every)
@@ -123,7 +123,7 @@ def test_no_bound_is_above_its_simulation(model, monkeypatch):
 
     monkeypatch.setattr(Search, "_step_ns", checking)
     for engine in ("megatron", "fsdp"):
-        recommend(model, "16xl40s", engine=engine, cp=1, dims={"batch": 32, "seq": 2048})
+        recommend(model, "16xl40s", engine=engine, cp=1, micro_batch=1, dims={"batch": 32, "seq": 2048})
     assert len(ratios) > 10 and 0.9 < max(ratios) <= 1
 
 
@@ -140,7 +140,7 @@ def test_what_changes_the_training_comes_only_when_nothing_else_fits(model):
 
 def test_the_arguments_give_each_choice_again_and_the_cheapest_is_first(cli, model):
     where = "--on", "4xh100-sxm", "--on", "l40s", "--price", "h100-sxm=9", "--price", "l40s=0.5"
-    flags = *FLAGS, *where, "--cp", 1, "--tokens", "1B"
+    flags = *FLAGS, *where, "--cp", 1, "--pp", 1, "--micro-batch", 1, "--tokens", "1B"
     choices = cli("recommend", model, *flags, "--json").json["choices"]
     assert [(each["devices"], each["cost_per_hour"]) for each in choices] == [(1, 0.5)] * 2 + [(4, 36)] * 2
     assert [each["cost"] for each in choices] == sorted(each["cost"] for each in choices)

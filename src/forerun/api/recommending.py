@@ -127,7 +127,7 @@ def _for_training(
         choosing.Site(_typed(target), cluster, fleet, fleet.device.price)
         for target, cluster, fleet in zip(targets, clusters, fleets, strict=True)
     ]
-    source, loading = read_once(model, pricing.costs, {"mode": "train"} | loading)  # type: ignore[arg-type]
+    source, loading = read_once(model, pricing.costs, {"mode": "train"} | loading)
     fixed = options_stated(loading)
     if str(fixed.get("recompute")).strip().lower() == "auto":
         del fixed["recompute"]
