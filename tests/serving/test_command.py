@@ -206,4 +206,5 @@ def test_recommend_fails_without_a_choice_and_refuses_bad_input(cli, model):
     failed = cli("recommend", model, "--on", "l4", *LOAD, "--max-ttft", "1us", "--workers", 1)
     assert failed.status == 1 and "none of these" in failed.out and "warning: " in failed.err
     assert "--on h100-sxm" in cli("recommend", model, *LOAD).error
-    assert "--price h100-sxm=2.5" in cli("recommend", model, "--on", "l4", "--price", "2.5", *LOAD).error
+    two = "--on", "l4", "--on", "t4"
+    assert "--price h100-sxm=2.5" in cli("recommend", model, *two, "--price", "2.5", *LOAD).error

@@ -216,8 +216,8 @@ class Step:
         return given | ({"dims": dims} if dims else {})
 
 
-def _prices(texts: list[str] | None) -> dict[str, float] | float:
-    if texts and len(texts) == 1 and "=" not in texts[0]:
+def _prices(texts: list[str] | None, targets: int) -> dict[str, float] | float:
+    if texts and len(texts) == targets == 1 and "=" not in texts[0]:
         return price_of(texts[0])
     return options.assignments("--price", texts, float, "h100-sxm=2.5")
 
@@ -262,7 +262,7 @@ def recommend(
     """
     if not on:
         raise InputError("name the kinds of GPU to choose from, as in --on h100-sxm --on l40s")
-    prices, given = _prices(price), question.given() | step.given() | training.options()
+    prices, given = _prices(price, len(on)), question.given() | step.given() | training.options()
 
     from forerun.api.recommending import recommend
 
