@@ -142,10 +142,10 @@ class Space:
         if recipe.software == "megatron-lm" or copies == 1:
             stages = [recipe.zero]
         # torchtitan overlaps them only in compiled layers.
-        can_overlap = recipe.software == "megatron" and layout.tp > 1 and recipe.sequence_parallel
+        can_overlap = self._is_megatron and layout.tp > 1 and recipe.sequence_parallel
         for zero, overlap, loss in product(
             self._values("zero", stages),
-            self._values("overlap", [None, *["dp,tp"] * can_overlap]),
+            self._values("overlap", [None, *["dp,tp"] * (can_overlap and "tp" not in recipe.overlap)]),
             self._values("loss", [None, *["fused", "chunked"] * (self._has_head and not self.splits_layers)]),
         ):
             for shards in self._values("shard_size", [None, *self._shard_sizes(layout, zero)]):

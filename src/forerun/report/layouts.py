@@ -17,7 +17,8 @@ from forerun.units import format_bytes, format_time
 _Columns = dict[str, Callable[[TrainingChoice], object]]
 
 _MOST_COLUMNS = 6
-_PROGRAMS = {"megatron": "Megatron's flags", "fsdp": "torchtitan's settings"}
+_PROGRAMS = {"--parallelism": "torchtitan's settings", "--": "Megatron's flags", "": "In transformers"}
+"""By how a launch begins."""
 
 
 def _fleet(choice: TrainingChoice) -> str:
@@ -88,8 +89,7 @@ def layouts_summary(result: TrainingRecommendation, in_detail: bool = False) -> 
         lines.insert(
             0, ("order", "the top choices are within prediction error of each other, so measure them")
         )
-    is_flags = best.launch.startswith("--")
-    program = _PROGRAMS[best.engine.partition("@")[0]] if is_flags else "In transformers"
+    program = next(name for start, name in _PROGRAMS.items() if best.launch.startswith(start))
     return [
         literal(title, "bold"),
         table((), list(_lines(best))),
