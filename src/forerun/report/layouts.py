@@ -9,7 +9,7 @@ from forerun.graph.recipe import Layout
 from forerun.report.language import per_second
 from forerun.report.serving import command
 from forerun.report.terminal import literal, table
-from forerun.report.training import duration, money
+from forerun.report.training import hours, money
 from forerun.report.wording import note_lines
 from forerun.results.layouts import TrainingChoice, TrainingRecommendation
 from forerun.units import format_bytes, format_time
@@ -64,7 +64,7 @@ def _lines(best: TrainingChoice) -> Iterator[tuple[str, str]]:
     if best.hours is not None:
         yield (
             "whole run",
-            duration(best.hours) + ("" if best.cost is None else f", at a cost of {money(best.cost)}"),
+            hours(best.hours) + ("" if best.cost is None else f", at a cost of {money(best.cost)}"),
         )
 
 

@@ -49,11 +49,7 @@ def lines(answer: TrainingAnswer) -> Iterator[tuple[str, str]]:
     )
     if answer.hours is not None and answer.tokens:
         cost = "" if answer.cost is None else f", and cost {money(answer.cost)}"
-<<<<<<< HEAD
         yield "whole run", f"{short_count(answer.tokens)} tokens take {hours(answer.hours)}{cost}"
-=======
-        yield "whole run", f"{short_count(answer.tokens)} tokens take {duration(answer.hours)}{cost}"
->>>>>>> cc256f3 (Recommend the fastest way to train that fits)
     elif answer.cost_per_hour is not None:
         yield "cost", f"{money(answer.cost_per_hour)} an hour; add --tokens for a whole run"
     shares = {
@@ -122,17 +118,10 @@ def short_count(count: float) -> str:
     return f"{float(f'{count / size:.3g}'):g}{suffix}"
 
 
-<<<<<<< HEAD
 def hours(count: float) -> str:
     if count < 1:
         return f"{60 * count:.2g} minutes"
     return f"{per_second(count)} hours" + (f" ({per_second(count / 24)} days)" if count > 72 else "")
-=======
-def duration(hours: float) -> str:
-    if hours < 1:
-        return f"{60 * hours:.2g} minutes"
-    return f"{per_second(hours)} hours" + (f" ({per_second(hours / 24)} days)" if hours > 72 else "")
->>>>>>> cc256f3 (Recommend the fastest way to train that fits)
 
 
 def money(amount: float) -> str:
