@@ -53,6 +53,12 @@ def calibration(tmp_path_factory):
     return path
 
 
+def test_a_sharded_training_step_takes_calibrated_costs(calibration):
+    module, inputs = blocks()
+    options = {"mode": "train", "engine": "fsdp", "costs": calibration, "threads": 1}
+    assert forerun.predict(module, example_inputs=inputs, **options).cost_model == "calibrated"
+
+
 @given(st.lists(st.integers(1, 3), min_size=1, max_size=4), st.randoms(use_true_random=False))
 def test_layouts_agree_with_torch(dims, random):
     x = torch.arange(torch.Size(dims).numel()).view(dims).permute(random.sample(range(len(dims)), len(dims)))

@@ -132,6 +132,13 @@ def test_the_ranks_of_expert_parallelism_add_up_to_the_whole(mixtral):
     assert collectives_of(found.micro_batch) == {("all_to_all", 2 * SEQ * 2 * HIDDEN * 2): 4}
 
 
+def test_a_layout_of_one_device_holds_what_the_plain_step_holds(mixtral, module):
+    for model in (mixtral, module):
+        assert memory(model, "l4", dp=1).activation_bytes == pytest.approx(
+            memory(model, "l4").activation_bytes, rel=0.01
+        )
+
+
 def test_a_collective_that_runs_beside_a_product_costs_no_more(llama):
     alone, beside = (forerun.predict(llama, cpus(2), tp=2, overlap=each) for each in ("none", "tp"))
     assert collectives_of(alone.micro_batch) == collectives_of(beside.micro_batch)

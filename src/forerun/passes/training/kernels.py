@@ -186,7 +186,7 @@ def _reading_scores(ops: Sequence[Op]) -> Op:
 
 def multiply_in_float8(workload: Workload) -> Workload:
     """Of each linear layer but the head and routers. Its input is saved in float8, and weights stay wide."""
-    return step_edited(workload, _multiply_in_float8, tuple(workload.heads))
+    return prune(step_edited(workload, _multiply_in_float8, tuple(workload.heads)), saves_otherwise=True)
 
 
 def _multiply_in_float8(editor: Editor[Kind], heads: Collection[str]) -> None:

@@ -43,7 +43,7 @@ def recompute(workload: Workload, recipe: Recipe) -> Workload:
         )
     policies = tuple(zip(blocks, policies_of(recipe, len(blocks)), strict=True))
     arguments = policies, recipe.style == "megatron", not recipe.fuses
-    return prune(step_edited(prune(workload), _recompute, *arguments))
+    return prune(step_edited(prune(workload), _recompute, *arguments), saves_otherwise=True)
 
 
 def _recompute(
@@ -188,7 +188,8 @@ def recompute_light_ops(workload: Workload) -> Workload:
 
     So a normalisation saves only its input. What a product reads in the backward pass is saved as it is.
     """
-    return prune(step_edited(prune(workload), _recompute_light_ops, trait=_kind_and_cheapness))
+    edited = step_edited(prune(workload), _recompute_light_ops, trait=_kind_and_cheapness)
+    return prune(edited, saves_otherwise=True)
 
 
 def _kind_and_cheapness(op: Op) -> tuple[Kind, bool]:

@@ -177,12 +177,15 @@ class Step:
         return Port(self.editor.insert(name, op, inputs, [name], **where), 0)
 
 
-def prune(workload: Workload) -> Workload:
-    """Drop what no result needs any more, and let go of the tensors that were saved for it."""
-    return step_edited(workload, _prune)
+def prune(workload: Workload, *, saves_otherwise: bool = False) -> Workload:
+    """Drop what no result needs any more, and let go of the tensors that were saved for it.
+
+    Autograd also saves some that it never reads. Those stay, unless a pass has changed what is saved.
+    """
+    return step_edited(workload, _prune, saves_otherwise)
 
 
-def _prune(editor: Editor[Kind]) -> None:
+def _prune(editor: Editor[Kind], saves_otherwise: bool) -> None:
     step = Step(editor)
     needed = {tensor.node for tensor in editor.results if tensor.port != CONTROL}
     needed.update(node for node, port in editor.results if port == CONTROL and step.phase[node] != "backward")
@@ -198,9 +201,11 @@ def _prune(editor: Editor[Kind]) -> None:
     for node in range(step.backward_start, len(step.kind)):
         if step.phase[node] == "backward" and step.kind[node] != "hold":
             (saved if node in needed else given_up).update(map(step.viewed, step.inputs[node]))
+        elif not saves_otherwise and node - 1 in needed and step.kind[node] == "hold":
+            saved.update(map(step.viewed, step.inputs[node]))
     saved -= given_up
     for node in step.nodes_of("hold"):
-        # Of the forward pass, the backward pass holds only what it reads as it did.
+        # Of the forward pass, the backward pass holds only what it saves as it did.
         first = step.backward_start if node > step.backward_start else 0
         edges = tuple(
             at
