@@ -140,3 +140,4 @@ def test_the_summary_and_a_diff_go_by_stage(pipeline, llama):
     diff = forerun.diff(pipeline, other)
     assert {layer.name for layer in diff.layers[:2]} == {"stage 0/backward", "stage 1/backward"}
     assert "| `stage 0/backward` | changed | +" in diff_markdown(diff)
+    assert "on `4 x h100-sxm`" in diff_markdown(diff)

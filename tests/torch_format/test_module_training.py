@@ -90,6 +90,7 @@ def test_the_module_is_left_as_it_was_and_is_traced_once_for_all_batches():
 
 def test_a_gpu_runs_fused_attention_and_dropout(step):
     found = forerun.predict(step, "l4")
+    assert "samples/s" in found.to_html()
     ops = {node.op for node in found.nodes}
     assert {"_scaled_dot_product_efficient_attention_backward", "native_dropout"} <= ops
     assert found.unknown_ops == []

@@ -81,7 +81,10 @@ def _sides(diff: Diff, name: Callable[[str], str]) -> Iterator[tuple[str, str]]:
     for label, side in (("old", diff.old), ("new", diff.new)):
         how = "measured" if side.measured else f"predicted ({name(side.cost_model)})"
         fit = "" if side.fits else ", where it does not fit"
-        yield label, f"{name(side.name)}, {how} on {name(wording.target(side.devices))}{fit}"
+        yield (
+            label,
+            f"{name(side.name)}, {how} on {name(wording.target(side.devices * side.stands_for))}{fit}",
+        )
 
 
 def _doubts(diff: Diff) -> Iterator[tuple[str, str]]:

@@ -23,7 +23,7 @@ def text(result: Any) -> str:
 
 def blocks(result: Any, on: str | None = None, details: bool = False) -> list[RenderableType]:
     if isinstance(result, Prediction):
-        return summary(result, on or wording.target_of(result), details)
+        return summary(result, on or wording.target(result.devices), details)
     from forerun.report.comparison import comparison_summary
     from forerun.report.diffs import diff_summary
     from forerun.report.layouts import layouts_summary

@@ -1,6 +1,5 @@
 """What the terminal summary and the HTML report both say of a prediction, as plain text."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
@@ -11,7 +10,7 @@ from forerun.errors import some_of
 from forerun.notes import shown_notes
 from forerun.report import language, training
 from forerun.report.terminal import literal, shortened
-from forerun.results.prediction import Prediction, outcome_of
+from forerun.results.prediction import Prediction
 from forerun.results.records import DeviceResult
 from forerun.results.stepped import SteppedPrediction
 from forerun.results.what_if import WhatIf
@@ -79,15 +78,6 @@ def target(devices: Iterable[str]) -> str:
     return some_of((f"{len(names)} x {stem}" if names[1:] else names[0] for stem, names in alike.items()), 3)
 
 
-def target_of(prediction: Prediction) -> str:
-    """With all devices that work, of which a layout lists only one for each stage."""
-    copies = outcome_of(prediction).copies
-    if copies == 1:
-        return target(prediction.devices)
-    stem = re.sub(r":\d+$", "", next(iter(prediction.devices)))
-    return f"{len(prediction.devices) * copies:,} x {stem}"
-
-
 def percent(share: float) -> str:
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 
@@ -108,6 +98,8 @@ def latency_range(prediction: Prediction) -> str | None:
 
 
 def pipelined(prediction: Prediction) -> str | None:
+    if prediction.training:  # a step needs the weights of the one before
+        return None
     if prediction.interval_ns > (1 - WORTHWHILE_SAVING) * prediction.latency_ns or not prediction.latency_ns:
         return None
     return f"with several runs in flight, one finishes every {format_time(prediction.interval_ns)}"

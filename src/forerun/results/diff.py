@@ -114,6 +114,8 @@ class Side:
     """Why it is not known to fit."""
     doubts: dict[str, str]
     """The reason to doubt each figure that rests on a guess."""
+    stands_for: int = 1
+    """How many devices of a layout each of `devices` stands for."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -173,6 +175,7 @@ def diff_of(
 def _side(name: str, saved: Saved) -> Side:
     shared = {key: getattr(saved, key) for key in Side.__annotations__ if hasattr(saved, key)}
     own: Any = {"devices": list(saved.devices), "fit_fault": fit_fault(saved), "doubts": doubts(saved)}
+    own["stands_for"] = next(iter(saved.devices.values())).stands_for
     return Side(name, **shared | own)
 
 

@@ -50,6 +50,7 @@ class _Device(_Record):
     capacity_bytes: _Amount | None
     reserved_bytes: _Amount
     rates: dict[str, float]
+    stands_for: Annotated[int, Field(ge=1)] = 1
 
 
 class _Cluster(_Record):

@@ -41,7 +41,7 @@ def report(result: Any, breaches: Sequence[str] = ()) -> str:
     stepped = result if isinstance(result, SteppedPrediction) else None
     return render(
         "report.html",
-        title=f"{last.model} on {wording.target_of(last)}",
+        title=f"{last.model} on {wording.target(last.devices)}",
         data={
             "runs": [run_data(label, op_by_op(run)) for label, run in runs.items()],
             "schedule": stepped and schedule_data(stepped),
