@@ -79,7 +79,7 @@ def _megatron(space: Space, plan: Plan, left: dict[str, Any]) -> Iterator[str]:
         "--bf16": space.dtype in ("bfloat16", "float8"),
         "--fp16": space.dtype == "float16",
         "--fp8-format hybrid": space.dtype == "float8",
-        "--grad-reduce-in-bf16": recipe.gradient_dtype == "bfloat16",
+        "--grad-reduce-in-bf16": (recipe.gradient_dtype or space.dtype) == "bfloat16",
         "--sequence-parallel": layout.tp > 1 and recipe.sequence_parallel,
         "--tp-comm-overlap": layout.tp > 1 and "tp" in recipe.overlap,
         "--use-distributed-optimizer": recipe.zero > 0,
