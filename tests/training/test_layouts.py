@@ -203,7 +203,7 @@ def test_flags_for_training_need_the_mode(cli, model):
 def test_when_nothing_fits_the_line_names_the_nearest_that_does(cli, model):
     flags = *FLAGS, "--on", "2xt4", "--engine", "megatron"
     result = cli("recommend", model, *flags, "--micro-batch", 8, "--recompute", "none", "--tp", 1, "--cp", 1)
-    assert result.status == 2 and "without your --tp and --cp and --micro-batch and --recompute" in result.err
+    assert result.status == 2 and "without your --tp --cp --micro-batch --recompute," in result.err
     nearest = re.search(r"with --engine megatron (.*)", result.err)[1]
     assert cli("predict", model, *flags, *nearest.split(), "--json").json["fits"]
 
@@ -224,3 +224,5 @@ def test_a_diff_takes_the_layout_from_a_saved_prediction(cli, model, write):
     assert same["old"] == same["new"] == old["latency_ns"]
     faster = cli("diff", path, model, "--recompute", "none", "--json").json["latency_ns"]
     assert faster["new"] < faster["old"]
+    wider = cli("diff", path, model, "--on", "1024xh100-sxm").out
+    assert "on 512 x h100-sxm" in wider and "on 1024 x h100-sxm" in wider and "not comparable" in wider

@@ -152,7 +152,7 @@ def _engines(question: Question, site: Site) -> list[str]:
     is_whole = workload.is_architecture and workload.heads and not is_tuned(recipe)
     is_split = fixes_split(workload.bindings)
     can_run = {
-        "megatron": (is_whole or is_split) and given.get("zero", 0) < 2,
+        "megatron": (is_whole or is_split) and site.fleet.device.kind == "gpu" and given.get("zero", 0) < 2,
         "fsdp": recipe.zero >= 2 and "tp" not in recipe.overlap,
         "eager": not is_split and (not is_whole or given.get("zero") == 0),
     }
@@ -210,7 +210,7 @@ def _nearest(question: Question, site: Site) -> str:
 def _neighbours(question: Question, site: Site) -> Iterator[tuple[str, Question, Site]]:
     if fixed := [name for name in _SEARCHED if name in question.given]:
         question = question.with_given(**dict.fromkeys(fixed))
-        yield f"without your {' and '.join(map(flag_of, fixed))}", question, site
+        yield f"without your {' '.join(map(flag_of, fixed))}", question, site
     batch = global_batch(question.bound(engine=_engines(question, site)[0]))
     if other := _better_batch(batch, site, question):
         question = question.with_given(dims={**question.given.get("dims", {}), "batch": other})

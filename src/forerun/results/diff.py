@@ -243,8 +243,9 @@ def _bindings(old: Settings, new: Settings) -> Iterator[tuple[object, ...]]:
 
 def _differing_clusters(old: Settings, new: Settings) -> Iterator[tuple[object, ...]]:
     """In what bears on time and is no rate."""
-    if len(old.cluster.devices) != len(new.cluster.devices):  # a layout shows only some of them
-        yield "number of devices", len(old.cluster.devices), len(new.cluster.devices)
+    counts = [each.cluster.size or len(each.cluster.devices) for each in (old, new)]
+    if counts[0] != counts[1]:  # a layout shows only some of them
+        yield "number of devices", *counts
         return
     for was, now in zip(old.cluster.devices, new.cluster.devices, strict=True):
         for key in ("launch_ns", "transfers"):

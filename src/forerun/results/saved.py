@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from forerun.errors import InputError
 from forerun.files import about, read_text
 from forerun.hardware import catalogue
-from forerun.hardware.cluster import Device, Link, Tier
+from forerun.hardware.cluster import MAX_ALIKE, Device, Link, Tier
 from forerun.hardware.targets import named_device
 from forerun.results.measurement import Measurement
 from forerun.results.prediction import SCHEMA, Prediction
@@ -50,7 +50,7 @@ class _Device(_Record):
     capacity_bytes: _Amount | None
     reserved_bytes: _Amount
     rates: dict[str, float]
-    stands_for: Annotated[int, Field(ge=1)] = 1
+    stands_for: Annotated[int, Field(ge=1, le=MAX_ALIKE)] = 1
 
 
 class _Cluster(_Record):
