@@ -61,7 +61,7 @@ class Watch(TorchDispatchMode):
         result = function(*args, **(kwargs or {}))
         if self._is_inferring_shapes():
             return result
-        for tensor in _tensors(result):
+        for tensor in [result] if isinstance(result, torch.Tensor) else _tensors(result):
             if not tensor.is_meta:
                 self.note(tensor.untyped_storage())
         for part, kind in _COLLECTIVES.items():
@@ -164,6 +164,13 @@ def _shard(model, layers, mesh, dtype, zero=3, gradient_dtype="", **_):
     fully_shard(model, mesh=mesh, mp_policy=types)
 
 
+def _make_state(optimizer):
+    for parameter in optimizer.param_groups[0]["params"]:
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
 def _note_bucket(watch, bucket):
     watch.collectives.append(("all_reduce", bucket.buffer().nbytes))
     (future := torch.futures.Future()).set_result(bucket.buffer())
@@ -189,7 +196,7 @@ def real_step(
     adapt: Callable[[nn.Module], nn.Module] | None = None,
     **options,
 ) -> Real:
-    """The last of a few steps. `loss` runs the model on so many samples. The engine fsdp is FSDP2."""
+    """A step like any but the first. `loss` runs the model on so many samples. The engine fsdp is FSDP2."""
     dtype, is_fsdp = getattr(torch, options.pop("dtype", "float32")), options.get("engine") == "fsdp"
     size, watch = options.get("micro_batch") or batch // ranks, Watch()
     with ExitStack() as stack:
@@ -213,7 +220,8 @@ def real_step(
         optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], fused=True)
         cast = options.get("autocast")
         casting = partial(torch.autocast, "cpu", getattr(torch, cast or "bfloat16"), bool(cast))
-        for _ in range(2 if is_fsdp or ranks == 1 else 3):  # DDP sorts its buckets after the first step
+        _make_state(optimizer)
+        for _ in range(1 if is_fsdp or ranks == 1 else 2):  # DDP sorts its buckets after the first step
             gc.collect(0)
             watch.peak, watch.collectives = watch.live, []
             for left in reversed(range(batch // (ranks * size))):

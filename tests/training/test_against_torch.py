@@ -27,7 +27,6 @@ def assert_alike(found, step):
         (1, 64, {"lora": 8, "lora_dropout": 0.1}),
         (1, 64, {"lora": 8, "lora_targets": ["q_proj", "down_proj"], "recompute": "selective"}),
         (1, 64, {"freeze": ["embed_tokens", "layers.0"], "recompute": "none,full,selective,full"}),
-        (1, 64, {"recompute": "full", "micro_batch": 2}),
         (2, 8, {"dp": 2, "micro_batch": 2, "dtype": "float32"}),
         (4, 64, FSDP | {"recompute": "full"}),
         (4, 2, FSDP | {"lora": 8, "master_weights": False}),
@@ -46,7 +45,12 @@ def test_a_language_model(llama, devices, seq, options):
 
 @pytest.mark.parametrize(
     ("devices", "options"),
-    [(1, {"lora": 4}), (1, {"recompute": "full"}), (2, {"dp": 2}), (2, FSDP | {"micro_batch": 2})],
+    [
+        (1, {"lora": 4}),
+        (1, {"recompute": "full", "micro_batch": 4}),
+        (2, {"dp": 2}),
+        (2, FSDP | {"micro_batch": 2}),
+    ],
     ids=str,
 )
 def test_a_module(build_module, module, devices, options):

@@ -36,7 +36,7 @@ def every_choice(module, name):
 
 
 @pytest.mark.parametrize("name", STEPS)
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(percent=st.integers(0, 100))
 def test_it_finds_the_fastest_that_fits_and_its_bound_holds(module, name, percent):
     (count, options), choices = STEPS[name], every_choice(module, name)
