@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 import forerun
+from forerun.graph.work import pieces
 from forerun.results.prediction import outcome_of
 
 pytest.importorskip("torch")
@@ -116,7 +117,8 @@ def test_the_ranks_of_tensor_parallelism_add_up_to_the_whole(llama):
 
 def test_the_ranks_of_context_parallelism_add_up_to_the_causal_whole(llama):
     def products_and_pairs(found):
-        works = [node.op.work for node in outcome_of(found.micro_batch).graph if not node.phase]
+        forward = (node for node in outcome_of(found.micro_batch).graph if not node.phase)
+        works = [work for node in forward for work in pieces(node.op.work)]
         attended = [w.queries * (w.keys - w.queries / 2) for w in works if hasattr(w, "queries")]
         return sum(node.matrix_flops for node in found.micro_batch.nodes if node.op == "mm"), sum(attended)
 
@@ -196,3 +198,24 @@ def test_the_parts_add_up_and_a_run_takes_its_steps(llama, options):
     hours = 1e9 / (8 * SEQ) * found.latency_ns / 3600e9
     devices = 1 if on == "l4" else options.get("dp", 8)
     assert (answer.hours, answer.cost) == pytest.approx((hours, hours * 2.5 * devices))
+
+
+def test_virtual_stages_divide_the_layers_by_default():
+    import torch
+
+    net = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(6)))
+    options = {"mode": "train", "pp": 2, "schedule": "interleaved"}
+    assert (
+        forerun.predict(net, cpus(2), example_inputs=torch.ones(4, 8), **options).training.virtual_stages == 3
+    )
+
+
+def test_mfu_is_of_the_rate_at_which_the_step_multiplies():
+    import torch
+
+    net, rates = torch.nn.Linear(4096, 4096, device="meta"), forerun.load_cluster("l4").devices[0].flops
+    for dtype in ("float32", "bfloat16"):
+        inputs = torch.empty(512, 4096, device="meta")
+        step = forerun.predict(net, "l4", example_inputs=inputs, mode="train", dtype=dtype)
+        flops = 2 * 2 * 512 * 4096**2  # the input needs no gradient
+        assert step.training.mfu == pytest.approx(flops / rates[dtype] / (step.latency_ns / 1e9))

@@ -226,3 +226,19 @@ def test_a_diff_takes_the_layout_from_a_saved_prediction(cli, model, write):
     assert faster["new"] < faster["old"]
     wider = cli("diff", path, model, "--on", "1024xh100-sxm").out
     assert "on 512 x h100-sxm" in wider and "on 1024 x h100-sxm" in wider and "not comparable" in wider
+
+
+def test_the_launch_makes_the_adapters_that_were_priced(model, tmp_path):
+    fixed = {"loss": "fused", "micro_batch": 1}
+    (choice,) = recommend(model, "l4", lora=8, dtype="int4", **fixed).choices
+    assert "autocast_adapter_dtype=False" in choice.launch
+    assert "bnb_4bit_compute_dtype='bfloat16'" in choice.launch and "'float16'" not in choice.launch
+    (tmp_path / "adapter_config.json").write_text('{"r": 8, "target_modules": ["q_proj"]}')
+    (choice,) = recommend(model, "l4", lora=str(tmp_path), **fixed).choices
+    assert f"PeftModel.from_pretrained(model, {str(tmp_path)!r}, is_trainable=True)" in choice.launch
+
+
+def test_a_summary_says_how_its_rows_differ(cli, model):
+    flags = ("--on", "2xh100-sxm", "--lora", 8, "--zero", 3, "--engine", "fsdp")
+    rows = re.findall(r"^row \d +(.*)", cli("recommend", model, *FLAGS, *flags).out, re.MULTILINE)
+    assert len(set(rows)) == 2

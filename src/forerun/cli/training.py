@@ -119,7 +119,11 @@ class Training:
         str | None, _choice("NAME", "The pipeline's schedule: 1f1b (the default), gpipe or interleaved.")
     ] = None
     virtual_stages: Annotated[
-        int | None, _count("The chunks of layers on each stage of an interleaved pipeline. Default: 2.")
+        int | None,
+        _count(
+            "The chunks of layers on each stage of an interleaved pipeline. "
+            "Default: the fewest that divide its layers."
+        ),
     ] = None
 
     def options(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Mapping
+from os import PathLike
 from typing import Any
 
 from forerun.estimate.training.step import Plan
@@ -156,13 +157,14 @@ def _call(function: str, *values: str, **arguments: object) -> str:
 def _transformers(space: Space, plan: Plan, left: dict[str, Any]) -> Iterator[str]:
     recipe, loading = plan.recipe, ["path"]
     is_quantised = space.dtype in QUANTISED
+    unquantised = (op.outputs[0].dtype for op in space.workload.graph.ops if op.type == "embedding")
+    dtype = next(unquantised, "auto") if is_quantised else space.dtype
     if space.dtype in ("int4", "int8"):
-        bits = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": "float16"}
+        bits = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
         config = _call("BitsAndBytesConfig", **bits if space.dtype == "int4" else {"load_in_8bit": True})
         loading.append(f"quantization_config={config}")
     if space.dtype in ("int4", "int8") or not is_quantised:
         _said(left, "dtype")
-    dtype = "float16" if space.dtype.startswith("int") else "auto" if is_quantised else space.dtype
     yield f"model = {_call('ModelClass.from_pretrained', *loading, dtype=dtype)}"
     policies = policies_of(recipe, space.layers)
     if set(policies) == {"full", "none"}:
@@ -172,11 +174,14 @@ def _transformers(space: Space, plan: Plan, left: dict[str, Any]) -> Iterator[st
         yield f"for at, layer in enumerate(layers): layer.gradient_checkpointing = at in {own}"
     if "selective" not in policies:
         _said(left, "recompute", "recompute_layers")
-    if recipe.lora:
+    if isinstance(folder := left.get("lora"), str | PathLike) and not str(folder).strip().isdecimal():
+        folder = str(folder).removesuffix("adapter_config.json") or "."
+        yield f"model = {_call('PeftModel.from_pretrained', 'model', repr(folder), is_trainable=True)}"
+    elif recipe.lora:
         dropout = {"lora_dropout": recipe.lora_dropout} if recipe.lora_dropout else {}
         targets = list(recipe.lora_targets) or "all-linear"
         config = _call("LoraConfig", r=recipe.lora, target_modules=targets, **dropout)
-        yield f"model = get_peft_model(model, {config})"
+        yield f"model = {_call('get_peft_model', 'model', config, autocast_adapter_dtype=recipe.as_peft)}"
     kernels = {"rope": False, "swiglu": False, "rms_norm": recipe.fused_norms}
     kernels |= {
         "cross_entropy": recipe.loss == "fused",

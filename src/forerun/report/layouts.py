@@ -29,6 +29,10 @@ def _layout(choice: TrainingChoice) -> str:
     return " ".join([choice.engine, *(f"{axis}{size}" for axis, size in choice.layout.items() if size > 1)])
 
 
+def _turned_on(choice: TrainingChoice) -> str:
+    return "; ".join(choice.steps) or "nothing" + " else" * bool(choice.changes_training)
+
+
 def _recomputed(choice: TrainingChoice) -> str:
     policy = choice.settings.get("recompute", "")
     layers = choice.settings.get("recompute_layers") or ("," in policy and policy.count("full"))
@@ -57,7 +61,7 @@ def _lines(best: TrainingChoice) -> Iterator[tuple[str, str]]:
         yield "layout", f"--engine {best.engine} {Layout(**best.layout).flags}"
     if best.changes_training:
         yield "change to", f"{' with '.join(best.changes_training)}, which changes the result of training"
-    yield "turn on", "; ".join(best.steps) or "nothing" + " else" * bool(best.changes_training)
+    yield "turn on", _turned_on(best)
     ends = " to ".join(map(format_time, best.latency_range_ns or ()))
     doubt = ", which rests on a guess" * best.inaccurate
     yield "step time", format_time(best.latency_ns) + (f" (likely {ends})" if ends else "") + doubt
@@ -78,17 +82,17 @@ def layouts_summary(result: TrainingRecommendation, in_detail: bool = False) -> 
     if len(set(map(_fleet, choices))) > 1:
         columns = {"devices": _fleet, **columns}
     words: _Columns = {"layout": _layout} if any(each.devices > 1 for each in choices) else {}
-    # Beside a layout and costs, they would not fit a line.
-    words |= _SETTINGS if len(columns) + 2 * len(words) <= _MOST_COLUMNS else {}
+    has_room = len(columns) <= _MOST_COLUMNS and not words  # otherwise they go under the table
+    words |= _SETTINGS if has_room else {}
     words = words | _CHANGES | ({"settings": lambda each: ", ".join(each.steps)} if in_detail else {})
     columns |= {name: cell for name, cell in words.items() if any(map(cell, choices))}
     rows = [[str(cell(each) or "") for cell in columns.values()] for each in choices]
     left = [at for at, name in enumerate(columns) if name not in _COLUMNS]
-    lines = list(note_lines(result.notes, in_detail))
+    others = () if has_room or in_detail else enumerate(choices[1:], 2)
+    lines = [(f"row {row}", _turned_on(each)) for row, each in others if each.steps != best.steps]
+    lines += note_lines(result.notes, in_detail)
     if not result.order_is_sure:
-        lines.insert(
-            0, ("order", "the top choices are within prediction error of each other, so measure them")
-        )
+        lines.append(("order", "the top choices are within prediction error of each other, so measure them"))
     program = next(name for start, name in _PROGRAMS.items() if best.launch.startswith(start))
     return [
         literal(title, "bold"),

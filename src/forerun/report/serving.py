@@ -188,7 +188,7 @@ def recommendation_summary(result: Recommendation, in_detail: bool = False) -> l
         *["per hour"] * is_priced,
         "p99 TTFT",
         "p99 TPOT",
-        "capacity",
+        "saturates at",
         "sure",
         "flags",
     )

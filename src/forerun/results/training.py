@@ -73,7 +73,7 @@ class TrainingAnswer:
     tokens_per_step: int | None
     tokens_per_second: float | None
     mfu: float | None
-    """The model's matrix FLOPs, without recomputation, over the devices' 16-bit peak."""
+    """The model's matrix FLOPs, without recomputation, over the devices' 16-bit (or float32) peak."""
     time: TimeSplit
     """Of the stage that works longest."""
     memory: PeakMemory

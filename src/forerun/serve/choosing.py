@@ -64,7 +64,7 @@ def recommendation(search: Search, asked: Asked, evaluate: Evaluate) -> Recommen
         if key in each
     }
     warnings = [
-        f"no layout on {fleet.device.name} works: {reasons.get(kind, 'the weights do not fit')}"
+        f"no layout on {fleet.device.name} works; for example, {reasons.get(kind, 'the weights do not fit')}"
         for kind, fleet in enumerate(search.fleets)
         if kind not in bests
     ]

@@ -68,7 +68,7 @@ class TrainingCosts(CostModel):
         if isinstance(main, Attention):
             kernel = self._recipe.attention_kernel
             is_outdated = kernel != "cudnn" and architecture_of(device).year >= _HOPPER
-            is_backward = len(pieces(work)) > 1
+            is_backward = "backward" in op.type
             return (
                 f"attention.{kernel}",
                 *["attention.outdated"] * is_outdated,
@@ -93,7 +93,9 @@ class TrainingCosts(CostModel):
 
     def host_ns(self, op: Op, device: Device) -> int:
         is_queued = op.type != "contention" and self._model.host_ns(op, device)
-        return round(self._constants[self.host_constant(op)]) if is_queued else 0
+        parts = sum(isinstance(work, Attention) for work in pieces(op.work))  # one for each rank under --cp
+        calls = max(parts // (1 + ("backward" in op.type)), 1)
+        return calls * round(self._constants[self.host_constant(op)]) if is_queued else 0
 
     def warnings(self, op: Op, device: Device) -> list[str]:
         return self._model.warnings(op, device)

@@ -56,6 +56,9 @@ class _Planner:
         if not bindings.dp:
             layout = layout._replace(dp=max(self._fleet.size // layout.devices, 1))
         size = recipe.micro_batch or (max(self._batch // layout.dp, 1) if layout.pp == 1 else 1)
+        if recipe.schedule == "interleaved" and layout.pp > 1 and not recipe.virtual_stages:
+            even = [] if self._layers % layout.pp else divisors(self._layers // layout.pp)[1:]
+            recipe = recipe._replace(virtual_stages=min(even, default=2))
         return Plan(recipe._replace(micro_batch=size), layout, max(self._batch // (layout.dp * size), 1))
 
     def faults(self, plan: Plan) -> Iterator[str]:
@@ -197,5 +200,6 @@ def idle_choices(workload: Workload, plan: Plan) -> Iterator[str]:
 
 def with_plan(workload: Workload, plan: Plan) -> Workload:
     """Its bindings state the sizes that were left open."""
-    bindings = replace(workload.bindings, dp=plan.layout.dp, micro_batch=plan.recipe.micro_batch)
+    recipe, bindings = plan.recipe, replace(workload.bindings, dp=plan.layout.dp)
+    bindings = replace(bindings, micro_batch=recipe.micro_batch, virtual_stages=recipe.virtual_stages or None)
     return replace(workload, bindings=bindings)

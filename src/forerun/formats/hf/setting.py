@@ -102,6 +102,8 @@ def setting_of(name: str, facts: Facts, stored: Checkpoint, bindings: Bindings) 
     elif scheme and scheme.dtype == dtype and stored.dtype:
         compute_dtype = stored.dtype
         warnings += stored.warnings
+    elif mode == "train" and stored.dtype == "bfloat16":  # training in float16 would need a scaled loss
+        compute_dtype = stored.dtype
     else:  # every GPU has float16, and kernels for integer weights use it
         compute_dtype = "float16" if dtype.startswith("int") or stored.dtype == "float16" else "bfloat16"
     return Setting(mode, engine, dtype, compute_dtype, dims), [*facts.warnings, *warnings]

@@ -51,7 +51,8 @@ and the optimizer's update. The loss is the output if that is a scalar or has a 
 of the outputs. A tensor stays in memory while Python or autograd holds it, and frozen parameters get no
 gradient and no optimizer state. With `optim="adamw"`, the default, the update keeps two moments in the type
 of the weights and moves 7 times their bytes. With `optim="sgd"` it keeps one momentum and moves 8 times their
-bytes, as torch's `foreach` code does.
+bytes, as torch's `foreach` code does. The options for fine-tuning, recomputation, data parallelism and
+pipelines apply too.
 
 The code runs on tensors without data, so a module on the `meta` device will do, and the limits of tracing
 above apply. If the examples share their first dimension, that is `batch`, and one trace serves every batch

@@ -154,14 +154,15 @@ def _unfused(op: Op, is_backward: bool) -> tuple[Launches, TensorSpec]:
     work = pieces(op.work)[0]
     assert isinstance(work, Attention)
     batch, width = work.batch * work.heads, BITS[work.dtype] // 8
-    pairs, drops = batch * work.queries * work.keys, bool(op.attribute("dropout_p"))
+    keys = work.keys * len(pieces(op.work)) // (1 + is_backward)  # under --cp, each rank's are a piece
+    pairs, drops = batch * work.queries * keys, bool(op.attribute("dropout_p"))
 
     def product(m: int, n: int, k: int) -> Work:
         return MatrixProduct(
             m, n, k, batch, dtype=work.dtype, moved_bytes=batch * width * (m * n + n * k + m * k)
         )
 
-    queries, keys = work.queries, work.keys
+    queries = work.queries
     kernels = [product(queries, keys, work.head_size), product(queries, work.value_size, keys)]
     kernels += [product(keys, work.head_size, queries), product(keys, work.value_size, queries)] * is_backward
     kernels.append(

@@ -12,7 +12,6 @@ from forerun.graph.recipe import OPTIMIZERS, Recipe
 from forerun.graph.tensor import TensorSpec
 from forerun.graph.work import Constant, Elementwise, View
 from forerun.graph.workload import Workload
-from forerun.notes import StandingNote
 from forerun.passes.editor import Editor, edited
 from forerun.passes.training.structure import HEAVY, Kind, Step, prune, step_edited
 
@@ -28,7 +27,7 @@ def add_optimizer_step(workload: Workload, recipe: Recipe) -> Workload:
     bits = optimizer.bits or 32 * recipe.master_weights
     note = f"the optimizer is {optimizer.description} in " + (f"{bits} bits" if bits else "the weights' type")
     note += ", and float32 master weights" if recipe.master_weights else ""
-    workload = replace(workload, notes=(*workload.notes, StandingNote(note)))
+    workload = replace(workload, notes=(*workload.notes, note))
     arguments = tuple(workload.gradients.items()), recipe.optim, recipe.master_weights
     return edited(workload, _add_updates, lambda op: None, *arguments)
 

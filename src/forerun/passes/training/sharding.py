@@ -330,15 +330,9 @@ def _of_keys_and_values(ops: Sequence[Op], kind: str, ranks: int, stride: int, h
 
 
 def _seeing_all(ops: Sequence[Op], ranks: int) -> Op:
-    """Causal sequences are dealt out in a zigzag, so that each rank's queries see half the keys."""
-
-    def longer(work: Work) -> Work:
-        assert isinstance(work, Attention)
-        keys = (work.keys * (ranks + 1)) // 2 if work.causal else work.keys * ranks
-        return replace(work, keys=keys, extra_flops=work.extra_flops * keys // work.keys)
-
+    """A kernel for each rank's keys. Causal sequences are dealt out in a zigzag, so all kernels are alike."""
     op, exchange = ops
-    work = Fused(tuple(map(longer, op.work.parts))) if isinstance(op.work, Fused) else longer(op.work)
+    work = Fused(tuple(pieces(op.work)) * ranks, moved_bytes=op.bytes * ranks)
     layout = {"operands": (*op.attributes["operands"], "tensors"), "strides": (*op.attributes["strides"], ())}
     return replace(
         op, inputs=(*op.inputs, *exchange.outputs), work=work, attributes={**op.attributes, **layout}

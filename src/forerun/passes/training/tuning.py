@@ -19,6 +19,10 @@ from forerun.passes.training.structure import Kind, Linear, Step, given, holding
 
 ADAPTER = "lora_"
 """Starts the last scope of the layer of an adapter's node."""
+_NARROW_ADAPTERS = (
+    "the adapters have the model's type; PEFT's default float32 ones need more memory, so give --lora its "
+    "folder, or pass it autocast_adapter_dtype=False"
+)
 _RANGE = re.compile(r"(.*\.)(\d{1,4})-(\d{1,4})")
 
 
@@ -62,6 +66,9 @@ def choose_what_trains(workload: Workload, recipe: Recipe) -> Workload:
         mask = ("" if getattr(workload.model, "on_cpu", False) else "?") if recipe.lora_dropout else None
         # Under mixed precision, float32 adapters are the master weights.
         form = _Form(recipe.lora, mask, recipe.as_peft and not recipe.master_weights)
+        is_narrow = any(workload.graph.spec(name).dtype != "float32" for name in gradients)
+        if is_narrow and not (recipe.as_peft or recipe.master_weights):
+            workload = replace(workload, notes=(*workload.notes, _NARROW_ADAPTERS))
         arguments = form, recipe.lora_targets, tuple(sorted(frozen | trained if recipe.as_peft else frozen))
         before, workload = workload.graph, step_edited(workload, _adapt, *arguments, tuple(workload.heads))
         added = (name for name in workload.graph.names if name.endswith(".weight") and name not in before)
