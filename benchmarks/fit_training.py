@@ -12,7 +12,6 @@ import zlib
 from collections import Counter
 from importlib.resources import files
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import training
@@ -143,9 +142,9 @@ class Fit:
 def slack(rows, found):
     """What the allocator reserves beyond the peak, as a share of the tensors that come and go."""
     rows = [row for row in rows if row["reserved_gib"] and found[row["id"]]["step_s"]]
-    return median(
-        (float(row["reserved_gib"]) - float(row["peak_gib"])) / found[row["id"]]["live_gib"] for row in rows
-    )
+    live = np.array([found[row["id"]]["live_gib"] for row in rows])
+    beyond = np.array([float(row["reserved_gib"]) - float(row["peak_gib"]) for row in rows])
+    return live @ beyond / (live @ live)
 
 
 def main(rows, folder, *, writes, as_json, found=None):

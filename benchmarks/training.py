@@ -4,6 +4,9 @@
     python benchmarks/training.py DIR --leave-out  fit again with each model, and each source, left out
     python benchmarks/training.py DIR --fit        fit to all rows, and write the constants that ship
 
+DIR holds runs.csv, perhaps layouts.csv with the same columns and peers.csv, and the config.json files that
+the rows name. `software` and `arguments` show which columns are read.
+
 A row is predicted from its configuration, devices, layout and software alone. A refused one is 100% off.
 """
 

@@ -108,6 +108,11 @@ def under_a_load(folder, command):
     return printed(command, saved(SMALL["llama"], folder / "llama"), "--on", "1xl4", *load, *fixed)
 
 
+def in_training(folder, command):
+    source, sizes = saved(SMALL["llama"], folder / "llama"), ("--dim", "batch=2", "--dim", "seq=8")
+    return printed(command, source, "--mode", "train", "--on", "2xl4", "--engine", "fsdp", "--dp", 2, *sizes)
+
+
 # Each makes a JSON document, given a folder to work in.
 DOCUMENTS = {
     "forerun predict --json": lambda _: forerun.predict(
@@ -126,8 +131,16 @@ DOCUMENTS = {
     "forerun serving --json": lambda folder: under_a_load(folder, "serving"),
     "forerun recommend --json": lambda folder: under_a_load(folder, "recommend"),
     "language_model": language_model,
+    "training": lambda folder: in_training(folder, "predict")["training"],
+    "forerun recommend --mode train --json": lambda folder: in_training(folder, "recommend"),
 }
-NEED_TRANSFORMERS = ("forerun serving --json", "forerun recommend --json", "language_model")
+NEED_TRANSFORMERS = (
+    "forerun serving --json",
+    "forerun recommend --json",
+    "language_model",
+    "training",
+    "forerun recommend --mode train --json",
+)
 
 
 if __name__ == "__main__":

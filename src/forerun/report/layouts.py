@@ -36,7 +36,7 @@ def _turned_on(choice: TrainingChoice) -> str:
 def _recomputed(choice: TrainingChoice) -> str:
     policy = choice.settings.get("recompute", "")
     layers = choice.settings.get("recompute_layers") or ("," in policy and policy.count("full"))
-    return f"{layers} layers" if layers else str(policy)
+    return f"{layers} layer{'s' * (layers > 1)}" if layers else str(policy)
 
 
 _COLUMNS: _Columns = {
