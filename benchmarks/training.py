@@ -28,6 +28,7 @@ import forerun
 
 GIB = 2**30
 USABLE = 0.92  # of a network's nominal rate, as in the networks of the catalogue
+RACK_SCALE = ("gb200", "gb300")  # their NVLink spans a rack, as the catalogue knows
 MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
 TORCH_RELEASES = {(2023, 10): "2.1", (2024, 1): "2.2", (2024, 4): "2.3", (2024, 7): "2.4", (2024, 10): "2.5"}
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -120,7 +121,7 @@ def cluster(gpu, count, server, gigabits):
         rates = forerun.load_cluster(like).devices[0].flops
         lines = ['memory = "95 GiB"', 'bandwidth = "2.4 TB/s"']
         lines += [f"flops.{dtype} = {rate * share}" for dtype, rate in rates.items()]
-    elif not gigabits or count <= server:
+    elif not gigabits or count <= server or gpu in RACK_SCALE:
         return f"{count}x{gpu}" if count > 1 else gpu
     link = forerun.load_cluster(f"2x{like}").link(0, 1)
     lines = ["[[device]]", f'like = "{like}"', f"count = {count}", *lines]

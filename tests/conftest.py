@@ -53,6 +53,11 @@ class Finished:
     err: str
 
     @property
+    def words(self):
+        """The output as one line, since where it wraps depends on the length of temporary paths."""
+        return " ".join(self.out.split())
+
+    @property
     def json(self):
         assert self.status == 0, self.err
         return json.loads(self.out)

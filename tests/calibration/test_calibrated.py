@@ -105,7 +105,9 @@ def test_carried_to_another_machine_it_predicts_for_the_first(model, altered):
     here = predict(model, costs=altered())
     there = forerun.predict(model, costs=altered(processor="Other 9000", cores=1))
     assert (there.latency_ns, there.latency_range_ns) == (here.latency_ns, here.latency_range_ns)
-    assert there.warnings == ["times are for the calibrated machine (Other 9000, 1 cores), not for this one"]
+    assert there.warnings == [
+        "the times are for the calibrated machine (Other 9000, 1 cores), not for this one"
+    ]
 
 
 @pytest.mark.parametrize(

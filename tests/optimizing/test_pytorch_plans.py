@@ -110,7 +110,7 @@ def test_a_language_plan_gives_a_device_map_and_needs_nothing_outside_it(cli, tm
     source, folder = saved(LLAMA, tmp_path / "llama"), tmp_path / "plan"
     flags = ("--on", slow_gpus, "--goal", "throughput", "--dim", "batch=2", "--dim", "seq=16")
     finished = cli("optimize", source, *flags, "--iterations", 200, "-o", folder)
-    assert "1: model.layers.1, model.norm" in finished.out
+    assert "1: model.layers.1, model.norm" in finished.words
     assert "lm_head beside model.embed_tokens" in " ".join(finished.out.split())
     shutil.rmtree(tmp_path / "llama")
 

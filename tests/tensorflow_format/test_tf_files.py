@@ -253,7 +253,7 @@ def test_tags_match_as_a_whole(cli, write):
     path = write("saved_model.pb", tagged(("serve gpu", "s", 3), ("serve", "s", 1)))
     default = predict(path)
     assert (default.matrix_flops, default.warnings) == (24, [])
-    assert any("tagged serve is taken" in note for note in default.notes)
+    assert any("tagged serve is used" in note for note in default.notes)
     assert forerun.predict(forerun.load(path), "l4", tags=["gpu", "serve"]).matrix_flops == 72
     assert predict(path, tags="serve,gpu").matrix_flops == 72
     assert "serve,gpu; serve" in cli("predict", path, "--on", "l4", "--tags", "gpu").error

@@ -134,7 +134,7 @@ def test_what_changes_the_training_comes_only_when_nothing_else_fits(model):
         (16, "int4"),
     ]
     assert all(each.changes_training for each in result.choices)
-    assert "only if the training is changed" in str(result)
+    assert "only if the training is changed" in " ".join(str(result).split())
     assert "load_in_4bit=True" in result.choices[1].launch and "LoraConfig(r=16" in result.choices[1].launch
 
 
@@ -224,7 +224,7 @@ def test_a_diff_takes_the_layout_from_a_saved_prediction(cli, model, write):
     assert same["old"] == same["new"] == old["latency_ns"]
     faster = cli("diff", path, model, "--recompute", "none", "--json").json["latency_ns"]
     assert faster["new"] < faster["old"]
-    wider = cli("diff", path, model, "--on", "1024xh100-sxm").out
+    wider = cli("diff", path, model, "--on", "1024xh100-sxm").words
     assert "on 512 x h100-sxm" in wider and "on 1024 x h100-sxm" in wider and "not comparable" in wider
 
 
