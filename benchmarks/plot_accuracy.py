@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import matplotlib.pyplot as plt
 import numpy as np
+from rows import read_rows
 
 ROOT = Path(__file__).parents[1]
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7")  # these stay apart for colour-blind readers
@@ -45,7 +46,6 @@ def one_gpu_points(folder):
 
 def serving_points(folder):
     from served_runs.refitting import fits_of, runs_of
-    from served_runs.runs import read_rows
 
     runs = runs_of(read_rows(folder / "runs.csv"), folder)
     without = fits_of(runs)[2]
@@ -60,7 +60,7 @@ def training_points(folder):
     import fit_training
     import training
 
-    rows = training.read_rows(folder, "runs.csv") + training.read_rows(folder, "layouts.csv")
+    rows = read_rows(folder / "runs.csv") + read_rows(folder / "layouts.csv")
     found = {each["id"]: each for each in training.predictions(rows, folder, fit_training.with_terms)}
     yield from points_in_training(rows, fit_training.Fit(rows, found).left_out(fit_training.family, folder))
 

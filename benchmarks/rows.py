@@ -1,6 +1,7 @@
-"""The flags and the printing that the benchmarks share."""
+"""The flags, the reading and the printing that the benchmarks share."""
 
 import argparse
+import csv
 import json
 
 
@@ -8,6 +9,15 @@ def benchmark_parser(description):
     flags = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     flags.add_argument("--json", action="store_true", help="print one object per instance, a line each")
     return flags
+
+
+def read_rows(path):
+    if not path.exists():
+        return []
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return [
+            {key: (value or "").strip() for key, value in row.items() if key} for row in csv.DictReader(file)
+        ]
 
 
 def plain_line(row):

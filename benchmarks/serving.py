@@ -12,7 +12,7 @@ import logging
 import sys
 from pathlib import Path
 
-from rows import benchmark_parser
+from rows import benchmark_parser, read_rows
 from served_runs import runs as measured
 from served_runs import scoring
 
@@ -51,7 +51,7 @@ def main():
     arguments = parser.parse_args()
     logging.getLogger("forerun").setLevel(logging.ERROR)
     folder = arguments.folder
-    rows, memory, peers = (measured.read_rows(folder / f"{name}.csv") for name in ("runs", "memory", "peers"))
+    rows, memory, peers = (read_rows(folder / f"{name}.csv") for name in ("runs", "memory", "peers"))
     if arguments.refit or arguments.write:
         from served_runs.refitting import refit, runs_of
 

@@ -10,7 +10,6 @@ the rows name. `software` and `arguments` show which columns are read.
 A row is predicted from its configuration, devices, layout and software alone. A refused one is 100% off.
 """
 
-import csv
 import json
 import os
 import re
@@ -22,7 +21,7 @@ from functools import cache, lru_cache, partial
 from pathlib import Path
 from statistics import mean, median
 
-from rows import benchmark_parser
+from rows import benchmark_parser, read_rows
 
 import forerun
 
@@ -34,13 +33,6 @@ TORCH_RELEASES = {(2023, 10): "2.1", (2024, 1): "2.2", (2024, 4): "2.3", (2024, 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 RECOMPUTE = {"attention": "selective", "selective-op": "selective", "every-2nd-layer": "full"}
 TARGETS = {"dense": 10, "experts": 20, "memory": 10, "allocated": 3, "across": 3, "within": 8}
-
-
-def read_rows(folder, name):
-    if not (path := folder / name).exists():
-        return []
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
 
 
 def number(row, column, default=None):
@@ -224,7 +216,7 @@ def report(title, rows, found, folder):
         for index, kind in enumerate(("dense", "experts"))
     }
     peers = defaultdict(dict)
-    for peer in read_rows(folder, "peers.csv"):
+    for peer in read_rows(folder / "peers.csv"):
         if peer["error_pct"]:
             peers[peer["peer"]][peer["id"]] = abs(float(peer["error_pct"]))
     print(f"\n{title}\n{'step time, % off':24} rows  mean worst", *(f"{name:>13}" for name in peers))
@@ -294,7 +286,7 @@ def main():
     )
     given = flags.parse_args()
     folder = given.folder.resolve()
-    rows = read_rows(folder, "runs.csv") + read_rows(folder, "layouts.csv")
+    rows = read_rows(folder / "runs.csv") + read_rows(folder / "layouts.csv")
     if given.leave_out or given.fit:
         import fit_training
 

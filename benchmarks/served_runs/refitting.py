@@ -3,9 +3,9 @@
 import sys
 
 import numpy as np
+from rows import read_rows
 
 from forerun.serve.answer import ranges_of
-from served_runs import runs as measured
 from served_runs import scoring
 from served_runs.fitting import PRIORS, Linearised, Run
 
@@ -62,7 +62,7 @@ def refit(runs, rows, peers, folder):
 
 
 def _report_trace(run, constants, folder):
-    served, requests = run.under(constants).serve(run.load), measured.read_rows(folder / run.row["trace"])
+    served, requests = run.under(constants).serve(run.load), read_rows(folder / run.row["trace"])
     first, whole, tokens = (
         np.array([float(each[key]) for each in requests]) for key in ("ttft_ms", "e2e_ms", "output_tokens")
     )

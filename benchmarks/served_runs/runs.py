@@ -1,11 +1,12 @@
 """From a row of runs.csv or memory.csv to the arguments of `forerun.serving`, with what a user would know."""
 
-import csv
 import json
 import re
 import tempfile
 from functools import cache
 from pathlib import Path
+
+from rows import read_rows
 
 import forerun
 
@@ -21,15 +22,6 @@ SETTINGS = {
     "async_scheduling": ("async_scheduling", "1".__eq__),
     **{axis: (axis, int) for axis in ("tp", "pp", "dp", "ep")},
 }
-
-
-def read_rows(path):
-    if not path.exists():
-        return []
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        return [
-            {key: (value or "").strip() for key, value in row.items() if key} for row in csv.DictReader(file)
-        ]
 
 
 @cache

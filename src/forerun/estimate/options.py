@@ -17,7 +17,7 @@ from forerun.hardware.cluster import MAX_ALIKE, Cluster
 from forerun.hardware.placer import Placer
 from forerun.hardware.targets import load_cluster
 from forerun.passes.driver import bind
-from forerun.passes.training.choices import is_laid_out
+from forerun.passes.training.choices import LAYOUT_FIELDS, is_laid_out
 
 
 class LoadOptions(TypedDict, total=False):
@@ -206,7 +206,7 @@ def bound(source: Model | Workload, options: LoadOptions) -> Workload:
 
 
 def refuse_layout(workload: Workload, reason: str) -> None:
-    names = (*AXES, "cp", "zero", "micro_batch", "schedule", "virtual_stages")
+    names = (*AXES, *LAYOUT_FIELDS)
     flags = [flag_of(name) for name in names if getattr(workload.bindings, name) is not None]
     if flags := flags or [f"--engine {workload.bindings.engine}"] * is_laid_out(workload.bindings):
         raise InputError(f"{reason}; leave out {' and '.join(flags)}")

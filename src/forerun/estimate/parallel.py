@@ -63,10 +63,11 @@ def as_trained(workload: Workload) -> Workload:
 
     bindings, count = workload.bindings, 1
     if size := bindings.micro_batch:
-        count = global_batch(workload) // (size * (bindings.dp or 1))
+        batch, parts = global_batch(workload), bindings.cp or 1
+        count = batch // (size * (bindings.dp or 1))
         dims = {**bindings.dims, "batch": size}
-        dims |= {"seq": dims["seq"] // bindings.cp} if (bindings.cp or 1) > 1 and bindings.cp else {}
-        if workload.model and (size != global_batch(workload) or (bindings.cp or 1) > 1):
+        dims |= {"seq": dims["seq"] // parts} if parts > 1 else {}
+        if workload.model and (size != batch or parts > 1):
             own = bind(workload.model, replace(bindings, dims=dims))
             workload = replace(own, bindings=bindings, warnings=workload.warnings)
     return run_passes(workload, how_it_runs(workload, count))

@@ -66,6 +66,11 @@ class Recipe(NamedTuple):
     software: str = "eager"
     """These two choose among the constants that were fitted to whole runs."""
 
+    @property
+    def trains_a_part(self) -> bool:
+        """Whether only some weights train, or only adapters."""
+        return bool(self.lora or self.freeze or self.trainable)
+
 
 FIELDS = Recipe._fields[: Recipe._fields.index("style")]
 """Those that the user can set."""

@@ -4,8 +4,8 @@ Formats count work and cost models price it. Counts are exact Python integers, a
 is two FLOPs. An op reads all its inputs and writes all its outputs, unless its work states `moved_bytes`.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from math import ceil, prod
 
 # This module is `forerun.work`. The other kinds belong to the readers.
@@ -357,3 +357,12 @@ class Unknown(Work):
 def pieces(work: Work) -> list[Work]:
     """The work itself, or all that is fused in it."""
     return [piece for part in work.parts for piece in pieces(part)] if isinstance(work, Fused) else [work]
+
+
+def multiplying_in(work: Work, dtype: str, only: Collection[str] | None = None) -> Work:
+    """With its matrix work in `dtype`: all of it, or what is in one of the types `only`."""
+    if isinstance(work, Fused):
+        return replace(work, parts=tuple(multiplying_in(part, dtype, only) for part in work.parts))
+    if isinstance(work, Matrix) and (only is None or work.dtype in only):
+        return replace(work, dtype=dtype)
+    return work

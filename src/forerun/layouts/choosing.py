@@ -21,7 +21,7 @@ from forerun.hardware.network import Fleet
 from forerun.hardware.targets import load_any_cluster
 from forerun.layouts.launching import in_words, launch_text, predict_flags
 from forerun.layouts.search import Found, Search
-from forerun.layouts.space import Settings, fixes_split, is_tuned
+from forerun.layouts.space import Settings, fixes_split
 from forerun.passes.training.choices import recipe_of
 from forerun.results.layouts import TrainingChoice, TrainingRecommendation
 from forerun.results.prediction import Prediction
@@ -149,7 +149,7 @@ def _engines(question: Question, site: Site) -> list[str]:
         return ["eager"]
     workload = question.bound(engine="fsdp")
     recipe = recipe_of(workload.bindings)
-    is_whole = workload.is_architecture and workload.heads and not is_tuned(recipe)
+    is_whole = workload.is_architecture and workload.heads and not recipe.trains_a_part
     is_split = fixes_split(workload.bindings)
     can_run = {
         "megatron": (is_whole or is_split) and site.fleet.device.kind == "gpu" and given.get("zero", 0) < 2,

@@ -10,7 +10,7 @@ from forerun.estimate.parallel import global_batch
 from forerun.estimate.training.planning import MOST_PASSES, divisors
 from forerun.estimate.training.schedules import rounds_of
 from forerun.estimate.training.step import Plan
-from forerun.graph.recipe import Layout, Recipe
+from forerun.graph.recipe import Layout
 from forerun.graph.work import Attention, Weight, pieces
 from forerun.graph.workload import Bindings, Workload
 from forerun.hardware.network import Fleet
@@ -33,11 +33,6 @@ class Candidate(NamedTuple):
     plan: Plan
 
 
-def is_tuned(recipe: Recipe) -> bool:
-    """Whether only some weights train, for which neither Megatron nor torchtitan has a setting."""
-    return bool(recipe.lora or recipe.freeze or recipe.trainable)
-
-
 def fixes_split(given: Bindings) -> bool:
     """Whether the user asked to share out more than the batch."""
     return max(given.tp or 1, given.cp or 1, given.pp or 1, given.ep or 1) > 1
@@ -57,7 +52,10 @@ class Space:
         in_head = (at for at in range(len(graph)) if graph.layer_at(at) in workload.heads)
         self._is_tied = self._has_head and not any(isinstance(graph.op_at(n).work, Weight) for n in in_head)
         self._is_megatron = self._recipe.style == "megatron"
-        is_titan = self._recipe.style == "fsdp" and (fixes_split(self._given) or not is_tuned(self._recipe))
+        # Neither Megatron nor torchtitan has a setting to train only some weights.
+        is_titan = self._recipe.style == "fsdp" and (
+            fixes_split(self._given) or not self._recipe.trains_a_part
+        )
         self.splits_layers = (self._is_megatron or is_titan) and workload.is_architecture and self._heads > 0
         """Whether it is Megatron or torchtitan. Other programs only share out the batch."""
 

@@ -9,7 +9,7 @@ from forerun.graph.graph import Graph, Port
 from forerun.graph.op import OWN_DOMAIN, Op
 from forerun.graph.patterns import pattern_of
 from forerun.graph.tensor import BITS, FLOATS, TensorSpec
-from forerun.graph.work import Copy, Fused, Matrix, Reduction, View, Weight, Work, pieces
+from forerun.graph.work import Copy, Matrix, Reduction, View, Weight, multiplying_in, pieces
 from forerun.graph.workload import Workload
 from forerun.passes.editor import Editor, edited
 
@@ -81,7 +81,7 @@ def retyped(op: Op, inputs: Collection[int], outputs: Collection[int], dtype: st
     if not inputs and not outputs:
         return op
     new = with_types(op, dict.fromkeys(inputs, dtype), dict.fromkeys(outputs, dtype))
-    return replace(new, work=_multiplying_in(new.work, {op.input(at).dtype for at in inputs}, dtype))
+    return replace(new, work=multiplying_in(new.work, dtype, {op.input(at).dtype for at in inputs}))
 
 
 def with_types(op: Op, inputs: Mapping[int, str], outputs: Mapping[int, str]) -> Op:
@@ -95,12 +95,6 @@ def with_types(op: Op, inputs: Mapping[int, str], outputs: Mapping[int, str]) ->
         return new
     before, after = (sum(spec.bytes for spec in each.tensors) for each in (op, new))
     return replace(new, work=replace(op.work, moved_bytes=op.work.moved_bytes * after // (before or 1)))
-
-
-def _multiplying_in(work: Work, old: Collection[str], dtype: str) -> Work:
-    if isinstance(work, Fused):
-        return replace(work, parts=tuple(_multiplying_in(part, old, dtype) for part in work.parts))
-    return replace(work, dtype=dtype) if isinstance(work, Matrix) and work.dtype in old else work
 
 
 def narrow_activations(workload: Workload) -> Workload:

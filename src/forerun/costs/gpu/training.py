@@ -2,14 +2,21 @@
 
 import math
 from bisect import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from forerun.costs.gpu.model import GpuCosts
 from forerun.costs.model import CostModel, Costs
 from forerun.graph.engine import Engine
 from forerun.graph.op import Op
-from forerun.graph.work import Attention, Collective, Fused, Matrix, MatrixProduct, Work, pieces
+from forerun.graph.work import (
+    Attention,
+    Collective,
+    Matrix,
+    MatrixProduct,
+    multiplying_in,
+    pieces,
+)
 from forerun.hardware.architectures import architecture_of
 from forerun.hardware.cluster import Device
 from forerun.hardware.constants import training_constants
@@ -27,13 +34,11 @@ _CAVEAT = StandingNote(
 
 
 class TrainingCosts(CostModel):
-    def __init__(
-        self, model: CostModel, engine: Engine, server: int, constants: Mapping[str, float] | None = None
-    ) -> None:
+    def __init__(self, model: CostModel, engine: Engine, server: int) -> None:
         """`server` is how many devices one has."""
         assert engine.recipe
         self._model, self._recipe, self._server = model, engine.recipe, server
-        self._constants, self._software = constants or training_constants(), engine.recipe.software
+        self._constants, self._software = training_constants(), engine.recipe.software
         if self._software == "megatron-lm":  # its host was fitted to the runs whose errors give the range
             self._host_doubt = math.exp(self._constants["spread"])
         self._host = "megatron" if self._software == "nemo" else self._software
@@ -83,7 +88,8 @@ class TrainingCosts(CostModel):
     def price(self, op: Op, device: Device) -> Costs:
         # The kernel tables have float16 slower than bfloat16, from another source. Whole runs do not.
         is_alike = device.flops.get("bfloat16", 0) == device.flops.get("float16")
-        costs = self._model.price(replace(op, work=_in_bfloat16(op.work)) if is_alike else op, device)
+        priced = replace(op, work=multiplying_in(op.work, "bfloat16", ["float16"])) if is_alike else op
+        costs = self._model.price(priced, device)
         if self._recipe.style == "megatron" and _is_of_experts(op):
             experts = sum(work.batch for work in pieces(op.work) if isinstance(work, MatrixProduct))
             costs = replace(costs, execution_ns=costs.execution_ns + experts * _LAUNCH_PER_EXPERT_NS)
@@ -115,9 +121,3 @@ class TrainingCosts(CostModel):
 
 def _is_of_experts(op: Op) -> bool:
     return "grouped_mm" in op.type
-
-
-def _in_bfloat16(work: Work) -> Work:
-    if isinstance(work, Fused):
-        return replace(work, parts=tuple(map(_in_bfloat16, work.parts)))
-    return replace(work, dtype="bfloat16") if isinstance(work, Matrix) and work.dtype == "float16" else work

@@ -5,7 +5,6 @@ from forerun.estimate.training.step import Plan
 from forerun.graph.recipe import Recipe
 from forerun.graph.work import Matrix, pieces
 from forerun.graph.workload import Workload
-from forerun.hardware.cluster import Device
 from forerun.passes.training.choices import recipe_of
 from forerun.passes.training.driver import layout_of
 from forerun.passes.training.recomputing import policies_of
@@ -24,7 +23,8 @@ def training_answer(
     devices = list(outcome.timeline.program.cluster.devices)
     seconds = max(prediction.latency_ns, 1) / 1e9
     tokens = batch * bindings.dims["seq"] if workload.is_architecture and "seq" in bindings.dims else None
-    rates = [_peak(device, workload, prediction.tf32) for device in devices]
+    dtypes = _peak_dtypes(workload, prediction.tf32)
+    rates = [max(device.flops.get(dtype, 0) for dtype in dtypes) for device in devices]
     prices = [device.price for device in devices if device.price is not None]
     return TrainingAnswer(
         devices=len(devices) * outcome.copies,
@@ -53,9 +53,9 @@ def _policies(recipe: Recipe, workload: Workload) -> str:
     return ",".join(policies_of(recipe, len(blocks_of(in_blocks(workload)))))
 
 
-def _peak(device: Device, workload: Workload, uses_tf32: bool) -> float:
+def _peak_dtypes(workload: Workload, uses_tf32: bool) -> tuple[str, ...]:
     """For a step that multiplies in float32, that rate. Otherwise the 16-bit one, even beside float8."""
     works = (work for op in workload.graph.ops for work in pieces(op.work) if isinstance(work, Matrix))
     if all(work.dtype == "float32" for work in works):
-        return device.flops.get("tf32" if uses_tf32 else "float32", 0)
-    return max(device.flops.get(dtype, 0) for dtype in ("bfloat16", "float16", "float32"))
+        return ("tf32" if uses_tf32 else "float32",)
+    return "bfloat16", "float16", "float32"

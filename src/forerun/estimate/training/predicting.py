@@ -85,6 +85,7 @@ def predict_training(
 ) -> Prediction:
     """`op_by_op` predicts a step that has no layout."""
     bindings, bound_ns = workload.bindings, None
+    predict: Callable[[Workload], Prediction]
     if is_laid_out(bindings):
         if workload.graph.is_placed:
             refuse_layout(workload, "the graph's nodes are placed already")
@@ -94,7 +95,7 @@ def predict_training(
             refuse_if_rewritten(workload)
         predict = partial(_laid_out, fleet=fleet, pricing=pricing, plan=plan)
     else:
-        plan, predict = Plan(recipe_of(bindings), Layout(), 1), partial(op_by_op)
+        plan, predict = Plan(recipe_of(bindings), Layout(), 1), op_by_op
 
     def under(policies: str) -> Prediction:
         return predict(replace(workload, bindings=replace(bindings, recompute=policies)))

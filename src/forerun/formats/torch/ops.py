@@ -18,13 +18,12 @@ from forerun.graph.work import (
     Constant,
     Elementwise,
     Free,
-    Fused,
     Input,
-    Matrix,
     MatrixProduct,
     Reduction,
     Weight,
     Work,
+    multiplying_in,
 )
 from forerun.graph.workload import Workload
 
@@ -116,7 +115,7 @@ class OpMaker:
         for meta in signature.inputs:
             storage, size = meta.storage or Storage(), max(self.spec(meta).size, 1)
             if storage.product_dtype:
-                work = _multiplying_in(work, storage.product_dtype)
+                work = multiplying_in(work, storage.product_dtype)
             if storage.entries is not None and storage.entries < size:
                 work = _on_entries(work, storage.entries, size, stays_sparse=metas[-1].is_sparse)
         return replace(op, outputs=tuple(map(self._as_stored, signature.outputs)), work=work)
@@ -129,12 +128,6 @@ def _on_entries(work: Work, entries: int, size: int, *, stays_sparse: bool) -> W
     if isinstance(work, Reduction) or (isinstance(work, Elementwise) and stays_sparse):
         return Elementwise(entries, work.flops_each, moved_bytes=work.moved_bytes)
     return work
-
-
-def _multiplying_in(work: Work, dtype: str) -> Work:
-    if isinstance(work, Fused):
-        return replace(work, parts=tuple(_multiplying_in(part, dtype) for part in work.parts))
-    return replace(work, dtype=dtype) if isinstance(work, Matrix) else work
 
 
 def _distinct_elements(spec: TensorSpec, strides: Strides) -> int:

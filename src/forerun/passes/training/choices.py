@@ -22,6 +22,8 @@ _SPELLINGS = {
     "interleaved1f1b": "interleaved",
     "liger": "chunked",
 }
+LAYOUT_FIELDS = ("cp", "zero", "micro_batch", "schedule", "virtual_stages")
+"""Each makes a layout, as the sizes of a mesh do."""
 _MOST_RANK = 4096
 
 
@@ -124,5 +126,5 @@ def is_laid_out(bindings: Bindings) -> bool:
     """Whether the devices share a training step by a layout, and do not just split its layers."""
     if bindings.mode != "train":
         return False
-    given = chosen(bindings).keys() & {"cp", "zero", "micro_batch", "schedule", "virtual_stages"}
+    given = chosen(bindings).keys() & set(LAYOUT_FIELDS)
     return bool(given or bindings.mesh) or recipe_of(bindings).style != "torch"

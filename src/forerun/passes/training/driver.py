@@ -34,7 +34,7 @@ _FUSION = FusionRules(
 def what_trains(bindings: Bindings) -> Iterator[Pass]:
     """These give the step that `load` returns, and on which FLOPs are counted."""
     recipe = recipe_of(bindings)
-    if recipe.lora or recipe.freeze or recipe.trainable:
+    if recipe.trains_a_part:
         yield partial(choose_what_trains, recipe=recipe)
     yield partial(add_optimizer_step, recipe=recipe)
 
@@ -64,7 +64,8 @@ def how_it_runs(workload: Workload, micro_batches: int = 1) -> Iterator[Pass]:
     elif bindings.recompute:  # a search reads each layer, also of the step that recomputes nothing
         yield in_blocks
     is_fused = fuses_as_a_step(workload, engine_of(workload))
-    if (is_fused and recipe.loss == "plain") or (recipe.fused_norms and not recipe.fuses):
+    fuses_norms_alone = recipe.fused_norms and not recipe.fuses
+    if (is_fused and recipe.loss == "plain") or fuses_norms_alone:
         yield partial(leave_unfused, recipe=recipe)
     if recipe.loss in ("fused", "chunked"):
         yield partial(fuse_loss, is_chunked=recipe.loss == "chunked", insist=bool(bindings.loss))
@@ -84,7 +85,7 @@ def how_it_runs(workload: Workload, micro_batches: int = 1) -> Iterator[Pass]:
         yield partial(accumulate_gradients, recipe=recipe)
     if recipe.recompute != "none":
         yield from (in_blocks, partial(recompute, recipe=recipe))
-    if is_fused or (recipe.fused_norms and not recipe.fuses):
+    if is_fused or fuses_norms_alone:
         yield from (recompute_light_ops, partial(fuse, rules=_FUSION))
     if recipe.lora and (bindings.dtype in QUANTISED or not bindings.dtype):
         yield widen_weights_for_products

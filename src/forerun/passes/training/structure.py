@@ -20,7 +20,7 @@ Kind = Literal[
     "hold",
     "update",
     "view",
-    "copy",  # the same values in another type, or gathered from other devices
+    "copy",  # the same values in another type
     "collective",
     "product",
     "experts",
@@ -32,7 +32,6 @@ Kind = Literal[
     "light",
 ]
 HEAVY: tuple[Kind, ...] = ("product", "experts", "attention", "heavy", "collective")
-_COPIES = ("cast", "all_gather", "all_to_all")
 
 
 def kind_of(op: Op) -> Kind:
@@ -46,8 +45,10 @@ def kind_of(op: Op) -> Kind:
         return "update"
     if isinstance(op.work, View):
         return "view"
-    if isinstance(op.work, Collective) or op.type in _COPIES:
-        return "copy" if op.type == "cast" else "collective"
+    if op.type == "cast":
+        return "copy"
+    if isinstance(op.work, Collective):
+        return "collective"
     if main := next((work for work in pieces(op.work) if isinstance(work, Matrix)), None):
         if isinstance(main, Attention) or "attention" in op.type:
             return "attention"
