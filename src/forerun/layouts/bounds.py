@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from forerun.estimate.training.schedules import actions_of, chunks_of
 from forerun.estimate.training.state import State
-from forerun.estimate.training.step import Plan
+from forerun.estimate.training.step import PACK, Plan
 from forerun.estimate.training.units import MicroBatch, Parameter
 from forerun.graph.graph import per_op
 from forerun.hardware.cluster import Device
@@ -81,7 +81,7 @@ class Bounds:
     def add_step(self, plan: Plan, timeline: Timeline) -> None:
         if _gathers_each(plan):
             program, count = timeline.program, plan.micro_batches
-            copies = np.flatnonzero(per_op(program.graph, lambda op: op.type == "copy")[program.nodes])
+            copies = np.flatnonzero(per_op(program.graph, lambda op: op.type == PACK)[program.nodes])
             self._copying_ns[_share_of_weights(plan)] = int(timeline.run.duration_ns[copies].sum()) // count
             self._sending_ns[_sharding(plan)] = int(timeline.loads.queue_ns[0, 1:].max(initial=0)) // count
 

@@ -18,6 +18,8 @@ from forerun.passes.training.overlapping import NETWORK
 from forerun.results.stages import pass_label
 from forerun.results.training import Passes
 
+PACK = "pack"
+"""The type of a task that copies a layer's weights out of a gather, or its gradients into one buffer."""
 _MOST_UNROLLED = 4
 _INSTANT = Given(0)
 
@@ -242,7 +244,7 @@ class _Stage:
             inputs = [*(self._gathering.pop(unit, None) or self._gather(unit, is_forward)), *self._received]
             sizes = size, sum(work.bytes for work in self.state.gathers(self._owned[unit])) * is_forward
             work = Copy(moved_bytes=2 * size)
-            node = self.add(f"weights/{name} (copy)", "pack", work, inputs, sizes, role="buffer")
+            node = self.add(f"weights/{name} (copy)", PACK, work, inputs, sizes, role="buffer")
             self._whole[unit], self._received = [Port(node, 0)], [Port(node, 1)] * is_forward
         if following not in self._whole and following in self.units and self._stream:
             self._gathering[following] = self._gather(following, is_forward)
@@ -270,7 +272,7 @@ class _Stage:
         size = sum(map(state.gradient_bytes, trained))
         work = Copy(moved_bytes=size + sum(each.weight_bytes for each in trained))
         buffer = Port(
-            self.add(f"{name} (copy)", "pack", work, fresh, [size], phase="backward", role="buffer"), 0
+            self.add(f"{name} (copy)", PACK, work, fresh, [size], phase="backward", role="buffer"), 0
         )
         size = state.reduced_bytes(trained)
         shards = Port(self.add(f"{name} (shards)", "hold", _INSTANT, (), [size], role="gradient"), 0)
